@@ -1,0 +1,1 @@
+"""Kernel launch, op registration, device capabilities and backend choice."""

@@ -1,0 +1,73 @@
+"""Launches a Triton kernel without the per-call work of `kernel[grid]`."""
+
+from typing import Any
+
+import torch
+import triton
+
+# Releases whose binder and launcher the direct route is tested against. Any other goes through `kernel[grid]`.
+DIRECT_LAUNCH_RELEASES = ("3.6",)
+_DIRECT = ".".join(triton.__version__.split(".")[:2]) in DIRECT_LAUNCH_RELEASES and not triton.knobs.runtime.interpret
+
+if _DIRECT:
+    from triton._C.libtriton import native_specialize_impl
+    from triton.backends.compiler import BaseBackend
+
+
+def specialization(arguments: tuple[Any, ...]) -> Any:
+    """All that Triton compiles into a kernel from its run-time arguments: types, `None`s, alignment, integer classes.
+
+    Triton's own binder computes it, because a term missed here would silently run the wrong binary.
+    """
+    return native_specialize_impl(BaseBackend, arguments, False, True, True)
+
+
+class _Record:
+    """A NamedTuple of constants as one opaque object: Triton would take the tuple apart, and fail on its strings."""
+
+    def __init__(self, fields: Any) -> None:
+        self._text = repr(fields)
+        for name, value in fields._asdict().items():
+            # The compiler wants these wrapped, and the interpreter bare.
+            wrap = type(value) in (str, int) and not triton.knobs.runtime.interpret
+            setattr(self, name, triton.language.constexpr(value) if wrap else value)
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __eq__(self, other: object) -> bool:
+        return repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+
+class Launch:
+    """A kernel with its compile-time arguments, which come last in its signature."""
+
+    __slots__ = ("_compiled", "constants", "kernel", "warps")
+
+    def __init__(self, kernel: Any, constants: tuple[Any, ...], warps: int) -> None:
+        self.kernel, self.warps = kernel, warps
+        self.constants = tuple(_Record(value) if isinstance(value, tuple) else value for value in constants)
+        self._compiled: dict[Any, tuple[Any, ...]] = {}
+
+    def __call__(self, programs: int, device: torch.device, arguments: tuple[Any, ...]) -> None:
+        index = device.index
+        if device.type != "cuda":
+            self._through_triton(programs, arguments)
+        elif index != torch._C._cuda_getDevice():
+            with torch.cuda.device(index):
+                self(programs, device, arguments)
+        elif not _DIRECT or torch.version.hip:  # ROCm also specialises on the size of each allocation
+            self._through_triton(programs, arguments)
+        elif found := self._compiled.get(key := (index, specialization(arguments))):
+            run, function, metadata = found
+            stream = torch._C._cuda_getCurrentRawStream(index)
+            run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments, *self.constants)
+        else:
+            compiled = self._through_triton(programs, arguments)
+            self._compiled[key] = compiled.run, compiled.function, compiled.packed_metadata
+
+    def _through_triton(self, programs: int, arguments: tuple[Any, ...]) -> Any:
+        return self.kernel[(programs,)](*arguments, *self.constants, num_warps=self.warps)

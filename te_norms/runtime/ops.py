@@ -1,0 +1,117 @@
+"""Op registration: a plain call in eager mode, one opaque node in a traced graph."""
+
+import functools
+import importlib
+import inspect
+import typing
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from te_norms.runtime.options import decode, encode
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_LIBRARY = torch.library.Library("te_norms", "FRAGMENT")
+_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt"}  # anything else travels as text
+
+# Nonzero under any dispatch mode: tracing, fake tensors, selective checkpointing.
+dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def _is_record(annotation: Any) -> bool:
+    return hasattr(annotation, "_fields")
+
+
+def _leaf_count(annotation: Any) -> int:
+    return sum(map(_leaf_count, annotation.__annotations__.values())) if _is_record(annotation) else 1
+
+
+def _flatten(value: Any) -> list[Tensor | None]:
+    return [leaf for item in value for leaf in _flatten(item)] if isinstance(value, tuple) else [value]
+
+
+def _unflatten(annotation: Any, leaves: Iterator[Tensor | None]) -> Any:
+    if not _is_record(annotation):
+        return next(leaves)
+    return annotation(*(_unflatten(field, leaves) for field in annotation.__annotations__.values()))
+
+
+def op(body: _Function) -> _Function:
+    """Registers `body` as `torch.ops.te_norms.<name>`, with the schema that its annotations give.
+
+    `body` takes positional arguments and returns a tensor or nested NamedTuples of optional tensors. It serves as
+    its own fake implementation, so it only allocates when its inputs hold no data.
+
+    A last parameter named `amax` is raised in place. The registered op stays pure, since a declared mutation fails
+    under compiled checkpointing: it returns the amax that it saw, and the caller folds that in.
+    """
+    hints = typing.get_type_hints(body)
+    names = list(inspect.signature(body).parameters)
+    records_amax = names[-1] == "amax"
+    as_text = [hints[name] not in _SCHEMA_TYPES for name in names]
+    parameters = [f"{_SCHEMA_TYPES.get(hints[name], 'str')} {name}" for name in names]
+    if records_amax:
+        parameters[-1] = "bool with_amax"
+    result_count = _leaf_count(hints["return"]) + records_amax
+    results = "Tensor" if result_count == 1 else f"({', '.join(['Tensor?'] * result_count)})"
+
+    def implementation(*arguments: Any) -> Any:
+        values = [decode(value) if text else value for value, text in zip(arguments, as_text, strict=True)]
+        if records_amax:
+            like = next(value for value in values if isinstance(value, Tensor))
+            values[-1] = like.new_zeros(1, dtype=torch.float32) if values[-1] else None
+        leaves = _flatten(body(*values)) + values[-1:] * records_amax
+        return leaves[0] if result_count == 1 else tuple(leaves)
+
+    _LIBRARY.define(f"{body.__name__}({', '.join(parameters)}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(body.__name__, implementation, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"te_norms::{body.__name__}", implementation, lib=_LIBRARY)
+    registered = getattr(torch.ops.te_norms, body.__name__).default
+
+    @functools.wraps(body)
+    def call(*arguments: Any) -> Any:
+        if not dispatch_modes():
+            return body(*arguments)
+        values = [encode(value) if text else value for value, text in zip(arguments, as_text, strict=True)]
+        amax = arguments[-1] if records_amax else None
+        if records_amax:
+            values[-1] = amax is not None
+        leaves = registered(*values)
+        if amax is not None:
+            amax.copy_(torch.maximum(amax, leaves[-1].view_as(amax)))
+        return _unflatten(hints["return"], iter([leaves] if result_count == 1 else leaves))
+
+    return typing.cast(_Function, call)
+
+
+GRAPH_ENTRIES: list[Callable[..., Any]] = []
+
+
+def graph_entry(function: _Function) -> _Function:
+    """Has Dynamo record a call to `function` unread, leaving AOTAutograd to trace the ops inside it.
+
+    The body may then use caches and any other Python. Its arguments must be tensors, constants and tuples of them,
+    and it must get every tensor that it uses through them.
+    """
+    GRAPH_ENTRIES.append(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            # Dynamo runs imports as it traces. Registering here keeps it, and Triton, out of `import te_norms`.
+            import te_norms.runtime.dynamo  # noqa: F401
+        return function(*arguments)
+
+    return typing.cast(_Function, call)
+
+
+def lazy_module(name: str) -> Callable[[], Any]:
+    """A getter for a module that needs Triton."""
+    return functools.cache(functools.partial(importlib.import_module, name))
+
+
+def refuse_double_backward() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("te_norms ops have no second derivative: call backward without create_graph=True")

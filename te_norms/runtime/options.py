@@ -1,0 +1,55 @@
+"""Options as text, which is how they cross the dispatcher and a traced graph."""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+_Class = TypeVar("_Class", bound=type)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_CLASSES: dict[str, type] = {}
+
+
+def at_trace_time(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def encodable(cls: _Class) -> _Class:
+    """Marks a NamedTuple of numbers, strings, dtypes, tuples and other such NamedTuples."""
+    _CLASSES[cls.__name__] = cls
+    return cls
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return {"dtype": str(value).removeprefix("torch.")}
+    if isinstance(value, tuple):
+        return {type(value).__name__: [_plain(item) for item in value]}
+    return value
+
+
+def _rich(tagged: dict[str, Any]) -> Any:
+    ((tag, value),) = tagged.items()
+    if tag == "dtype":
+        return getattr(torch, value)
+    return tuple(value) if tag == "tuple" else _CLASSES[tag](*value)
+
+
+@functools.lru_cache(maxsize=4096)
+def encode(options: Any) -> str:
+    return json.dumps(_plain(options), separators=(",", ":"))
+
+
+@at_trace_time
+def as_text(options: Any) -> str:
+    """`encode`, for code that Dynamo may trace."""
+    return encode(options)
+
+
+@functools.lru_cache(maxsize=4096)
+def decode(text: str) -> Any:
+    return json.loads(text, object_hook=_rich)

@@ -1,0 +1,71 @@
+"""Launch shapes, looked up in tuned tables. Tuning at run time would synchronise and break graph capture."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar, cast
+
+from te_norms.runtime.shapes import next_power_of_2
+from te_norms.runtime.tuned import ROW_TILES, TILES
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+MAX_RESIDENT_WIDTH = 16384  # wider rows do not fit a program's registers
+
+
+class Tile(NamedTuple):
+    rows: int
+    cols: int
+    warps: int
+    split: bool = False  # one launch for each direction, where a tile that serves both would spill
+
+
+class RowTile(NamedTuple):
+    """A program holds `rows` whole rows as chunks of `chunk` columns, so that a width pays for little padding."""
+
+    rows: int
+    chunk: int
+    warps: int
+    stages: int = 1  # for kernels that loop over rows, as is the next
+    programs_per_sm: int = 1
+
+
+_forced: dict[tuple[str, str], Any] = {}
+_plan_caches: list[Any] = []
+
+
+def plan_cache(build: _Function) -> _Function:
+    """Caches plans that depend on the tables."""
+    _plan_caches.append(functools.lru_cache(maxsize=4096)(build))
+    return cast(_Function, _plan_caches[-1])
+
+
+def tile_for(family: str, kind: str) -> Tile:
+    return _forced.get((family, kind)) or Tile(*(TILES.get(family, {}).get(kind) or TILES["cast"][kind]))
+
+
+def row_tile_for(family: str, kind: str, width: int) -> RowTile:
+    """The entry of the narrowest tuned width that is at least `width`."""
+    if forced := _forced.get((family, kind)):
+        return cast(RowTile, forced)
+    kinds = ROW_TILES.get(family) or ROW_TILES["norm_" + family.rpartition("_")[2]]
+    table = kinds.get(kind) or kinds.get("rows") or kinds["plain"]
+    tile = RowTile(*table[min(tuned for tuned in table if tuned >= width)])
+    return tile._replace(chunk=min(tile.chunk, next_power_of_2(width)))
+
+
+@contextlib.contextmanager
+def forcing(tiles: dict[tuple[str, str], Any]) -> Iterator[None]:
+    """Overrides table entries by (family, kind), for the tuner and for tests."""
+
+    def install(entries: dict[tuple[str, str], Any]) -> None:
+        _forced.clear()
+        _forced.update(entries)
+        for cache in _plan_caches:
+            cache.cache_clear()
+
+    previous = dict(_forced)
+    install(tiles)
+    try:
+        yield
+    finally:
+        install(previous)
