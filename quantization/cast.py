@@ -1,0 +1,35 @@
+"""Ops that only change a tensor's format: cast with transpose and column sums, and its inverse."""
+
+from torch import Tensor
+
+from te_norms.quantization import reference
+from te_norms.quantization.outputs import Outputs, Request, allocate, write_outputs
+from te_norms.quantization.spec import Spec
+from te_norms.runtime.device import holds_data, runs_kernels
+from te_norms.runtime.ops import lazy_module, op
+
+_kernels = lazy_module("te_norms.quantization.cast_kernels")
+
+
+@op
+def cast(request: Request, x: Tensor, scale: Tensor | None, amax: Tensor | None) -> Outputs:
+    """`x` as `request` asks for it. A given whole-tensor `scale` is used as it is, and `amax` is raised in place."""
+    out = allocate(request, x.shape, x.device)
+    if runs_kernels(x):
+        _kernels().cast(request, x, out, scale, amax)
+    elif holds_data(x):
+        write_outputs(x, request, out, scale, amax)
+    return out
+
+
+@op
+def recast(source: Spec, request: Request, data: Tensor, scale_inv: Tensor) -> Outputs:
+    """The values of an FP8 matrix, as `request` asks for them."""
+    out = allocate(request, data.shape, data.device)
+    if holds_data(data) and source.swizzled:
+        scale_inv = reference.unswizzle(scale_inv)
+    if runs_kernels(data):
+        _kernels().recast(source, request, data, scale_inv, out)
+    elif holds_data(data):
+        write_outputs(reference.dequantize(data, scale_inv, source.block), request, out, None, None)
+    return out

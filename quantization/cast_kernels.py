@@ -1,0 +1,88 @@
+"""Tile kernels that only change a tensor's format."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from te_norms.quantization.codec import decode, power_of_two
+from te_norms.quantization.formats import ENCODINGS
+from te_norms.quantization.outputs import Outputs, Request
+from te_norms.quantization.spec import TENSOR, Spec
+from te_norms.quantization.store import padded, scale_is_set, store_tiles
+from te_norms.quantization.tiles import TilePlan, load_tile, locate_tile
+from te_norms.runtime.device import Capabilities, capabilities
+from te_norms.runtime.shapes import row_count, strided_rows
+from te_norms.runtime.tuning import plan_cache
+
+
+@triton.jit
+def cast_kernel(
+    x: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    sink: tl.tuple,
+    FORMAT: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    if FORMAT.skippable and scale_is_set(sink):
+        return
+    first_row, first_col, row, col = locate_tile(cols, FORMAT, TILE)
+    values = load_tile(x, stride, row, col, (row < rows)[:, None] & (col < cols)[None, :])
+    store_tiles((values,), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT)
+
+
+@triton.jit
+def recast_kernel(
+    data: tl.tensor,
+    stride: tl.tensor,
+    scale_inv: tl.tensor,
+    scale_strides: tl.tuple,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    sink: tl.tuple,
+    FORMAT: tl.constexpr,
+    TILE: tl.constexpr,
+    ENCODING: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
+) -> None:
+    first_row, first_col, row, col = locate_tile(cols, FORMAT, TILE)
+    mask = (row < rows)[:, None] & (col < cols)[None, :]
+    values = decode(tl.load(data + row[:, None] * stride + col[None, :], mask, other=0), ENCODING)
+    # One load for each run of 32 columns, the narrowest block.
+    run = first_col + tl.arange(0, TILE.cols // 32) * 32
+    down = row * 0 if BLOCK_ROWS == 0 else row // BLOCK_ROWS
+    across = run * 0 if BLOCK_COLS == 0 else run // BLOCK_COLS
+    offset = down[:, None] * scale_strides[0] + across.to(tl.int64)[None, :] * scale_strides[1]
+    factor = tl.load(scale_inv + offset, (row < rows)[:, None] & (run < cols)[None, :], other=0)
+    if factor.dtype == tl.uint8:
+        factor = tl.where(factor == 255, float("nan"), power_of_two(factor.to(tl.int32)))
+    values = tl.reshape(tl.reshape(values, (TILE.rows, TILE.cols // 32, 32)) * factor[:, :, None], values.shape)
+    store_tiles(
+        (tl.where(mask, values, 0.0),), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT
+    )
+
+
+@plan_cache
+def _cast_plan(request: Request, has_scale: bool, record: bool, device: Capabilities) -> TilePlan:
+    return TilePlan.of(cast_kernel, "cast", (), device, (request, has_scale, record))
+
+
+@plan_cache
+def _recast_plan(source: Spec, request: Request, device: Capabilities) -> TilePlan:
+    options = (ENCODINGS[source.dtype], *source.block)
+    return TilePlan.of(recast_kernel, "cast", options, device, (request, False, False))
+
+
+def cast(request: Request, x: Tensor, out: Outputs, scale: Tensor | None, amax: Tensor | None) -> None:
+    plan = _cast_plan(request, scale is not None, amax is not None, capabilities(x.device))
+    plan.run(strided_rows(x), row_count(x), x.shape[-1], out, scale, amax, x.device)
+
+
+def recast(source: Spec, request: Request, data: Tensor, scale_inv: Tensor, out: Outputs) -> None:
+    scale_strides = (0, 0) if source.block == TENSOR else scale_inv.stride()
+    inputs = (*strided_rows(data.view(torch.uint8)), scale_inv, scale_strides)
+    rows, cols = data.shape
+    _recast_plan(source, request, capabilities(data.device)).run(inputs, rows, cols, out, None, None, data.device)

@@ -1,0 +1,114 @@
+"""Delayed-scaling state in a state dict: one fp32 tensor under `_extra_state`, with a row for each slot.
+
+Version 1 has the columns: version, scale, pending amax, then the history from oldest to newest.
+Transformer Engine keeps a pickle under the same key, as a uint8 tensor.
+"""
+
+import io
+import pickle
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from te_norms.quantization.delayed import ScalingState
+
+VERSION = 1
+
+
+class SavedState(NamedTuple):
+    scale: Tensor
+    pending: Tensor
+    history: Tensor
+
+
+def pack(state: ScalingState) -> Tensor:
+    columns = torch.stack((torch.full_like(state.scale, VERSION), state.scale, state.pending()), 1)
+    return torch.cat((columns, state.history), 1)
+
+
+def unpack(saved: Any, gemms: int) -> SavedState | None:
+    """Checks and reads ours or Transformer Engine's. `None` means that it holds no scaling state."""
+    if saved is None or (isinstance(saved, Tensor) and saved.numel() == 0):
+        return None
+    if isinstance(saved, Tensor) and saved.dtype == torch.uint8 and saved.dim() == 1:
+        state = _from_transformer_engine(saved.cpu().numpy().tobytes(), gemms)
+    else:
+        state = _from_own_format(saved, gemms)
+    if state is not None:
+        settled = torch.cat((state.scale, state.history.flatten()))
+        if not bool((settled.isfinite() & (settled >= 0)).all()) or bool((state.pending < 0).any()):
+            raise ValueError("it holds a negative or non-finite scale or amax")
+    return state
+
+
+def _from_own_format(saved: Any, gemms: int) -> SavedState:
+    if not isinstance(saved, Tensor) or saved.dtype != torch.float32 or saved.dim() != 2 or saved.shape[1] < 4:
+        found = f"{saved.dtype} of shape {tuple(saved.shape)}" if isinstance(saved, Tensor) else type(saved).__name__
+        raise ValueError(f"expected a float32 matrix of 4 columns or more, got {found}")
+    versions = set(saved[:, 0].tolist())
+    if versions != {VERSION}:
+        raise ValueError(f"it has format version {sorted(versions)}, and this release reads version {VERSION}")
+    if saved.shape[0] != 3 * gemms:
+        raise ValueError(f"it has {saved.shape[0]} slots, and this module has {3 * gemms}")
+    return SavedState(saved[:, 1], saved[:, 2], saved[:, 3:])
+
+
+class _Inert:
+    """Stands in for Transformer Engine's recipe classes, whose contents are not needed."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+def _load_storage(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def _rebuild_tensor(storage: Any, offset: int, size: Any, stride: Any, *_: Any) -> Tensor:
+    flat = torch.empty(0, dtype=storage.dtype, device="cpu").set_(storage._untyped_storage)
+    return flat.as_strided(size, stride, offset)  # checks the bounds, where `set_` would grow the storage
+
+
+class _RestrictedUnpickler(pickle.Unpickler):
+    """Builds tensors and plain containers, and calls nothing that the file names."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = {
+            ("collections", "OrderedDict"): OrderedDict,
+            ("torch._utils", "_rebuild_tensor_v2"): lambda *arguments: _rebuild_tensor(*arguments),
+            ("torch.storage", "_load_from_bytes"): lambda data: _load_storage(data),
+        }
+        if module == "transformer_engine.common.recipe":
+            return type(name, (_Inert,), {})  # a class of its own, since a pickle can set attributes on it
+        if (module, name) not in allowed:
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is not allowed")
+        return allowed[module, name]
+
+
+def _from_transformer_engine(data: bytes, gemms: int) -> SavedState | None:
+    try:
+        fields = _RestrictedUnpickler(io.BytesIO(data)).load()
+        if not isinstance(fields, dict):
+            raise TypeError(f"it holds a {type(fields).__name__}")
+        if "scale_fwd" not in fields:
+            return None
+        scale = torch.cat((fields["scale_fwd"], fields["scale_bwd"])).float()
+        history = torch.cat((fields["amax_history_fwd"], fields["amax_history_bwd"]), 1).float()
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise ValueError(f"it is not readable as Transformer Engine's scaling state: {error}") from error
+    if scale.shape != (5 * gemms,) or history.shape[1:] != scale.shape or history.shape[0] == 0:
+        raise ValueError(f"it has {scale.numel()} Transformer Engine slots, and this module needs {5 * gemms}")
+
+    # There each GEMM has input, weight and output slots, then gradient slots for its output and input.
+    ours = [3 * gemm + role for gemm in range(gemms) for role in (0, 1)] + [
+        3 * gemms + 2 * gemm for gemm in range(gemms)
+    ]
+    history = history[:, ours].T
+    pending, past = history[:, 0], history[:, 1:].nan_to_num(0.0, 0.0, 0.0)
+    untouched = (scale[ours] == 1) & (past.sum(1) == 0)
+    return SavedState(scale[ours].masked_fill(untouched, 0.0), pending, torch.nn.functional.pad(past, (1, 0)))

@@ -1,0 +1,113 @@
+"""Triton twins of the reference quantizer's scalar rules: scales from amax, and FP8 codes from values and back."""
+
+import triton
+import triton.language as tl
+
+INFINITY_BITS = tl.constexpr(0x7F800000)
+MANTISSA = tl.constexpr(0x7FFFFF)
+SMALLEST_E8M0 = tl.constexpr(0x400000)  # 2^-127, a subnormal
+FLOAT32_MAX = tl.constexpr(3.4028234663852886e38)
+
+
+@triton.jit
+def as_float(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def magnitude_bits(values: tl.tensor) -> tl.tensor:
+    """Integers that order as the magnitudes do, with NaN on top. A float maximum would drop the NaN."""
+    return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def round_to(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if DTYPE == "bfloat16":
+        values = values.to(tl.bfloat16).to(tl.float32)
+    elif DTYPE == "float16":
+        values = values.to(tl.float16).to(tl.float32)
+    return values
+
+
+@triton.jit
+def power_of_two(exponent: tl.tensor) -> tl.tensor:
+    """`2 ** (exponent - 127)` for exponents from 0 to 254."""
+    return as_float(tl.maximum(exponent << 23, SMALLEST_E8M0))
+
+
+@triton.jit
+def reciprocal(values: tl.tensor) -> tl.tensor:
+    return tl.div_rn(tl.full(values.shape, 1.0, tl.float32), values)
+
+
+@triton.jit
+def scales_from_amax(amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
+    """`(scale, scale_inv as it is stored)` from the bits of an amax."""
+    if FORMAT.epsilon_bits != 0:
+        amax = tl.maximum(amax, FORMAT.epsilon_bits)
+    usable = amax < INFINITY_BITS
+    if FORMAT.rule == "exact":
+        quotient = tl.div_rn(tl.full(amax.shape, FORMAT.fp8_max, tl.float32), as_float(amax))
+        scale = tl.where(usable & (amax != 0), tl.minimum(quotient, FLOAT32_MAX), 1.0)
+        scale_inv = reciprocal(scale)
+    else:
+        if FORMAT.rule == "pow2":
+            # The quotient's exponent without a division: one lower if amax has a larger mantissa than fp8_max.
+            exponent = ((amax + (MANTISSA - FORMAT.max_mantissa)) >> 23) - FORMAT.max_exponent
+            usable = usable & (amax != 0)
+        elif FORMAT.rule == "ceil":
+            bits = (as_float(amax) * (1.0 / FORMAT.fp8_max)).to(tl.int32, bitcast=True)
+            exponent = tl.where(bits <= SMALLEST_E8M0, 0, (bits + MANTISSA) >> 23)
+        else:
+            exponent = (amax >> 23) - FORMAT.max_exponent
+        exponent = tl.where(usable, tl.maximum(exponent, 0), 127)
+        scale = as_float((254 - exponent) << 23)
+        scale_inv = exponent.to(tl.uint8) if FORMAT.e8m0 else power_of_two(exponent)
+    return scale, scale_inv
+
+
+@triton.jit
+def _encode_in_software(scaled: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    DROPPED: tl.constexpr = 23 - FORMAT.mantissa_bits
+    # Adding this power of two rounds a value to the spacing of FP8's subnormals, and leaves the code in the low bits.
+    ROUNDER: tl.constexpr = (128 - FORMAT.bias + DROPPED) << 23
+    magnitude = magnitude_bits(scaled)
+    bits = tl.minimum(magnitude, ((FORMAT.max_exponent + 127) << 23) + FORMAT.max_mantissa)
+    nearest_even = (bits + ((1 << (DROPPED - 1)) - 1) + ((bits >> DROPPED) & 1)) >> DROPPED
+    normal = nearest_even - ((127 - FORMAT.bias) << FORMAT.mantissa_bits)
+    subnormal = (as_float(bits) + as_float(tl.full((), ROUNDER, tl.int32))).to(tl.int32, bitcast=True) - ROUNDER
+    code = tl.where(bits < ((128 - FORMAT.bias) << 23), subnormal, normal)
+    signed = tl.where(scaled.to(tl.int32, bitcast=True) < 0, code | 0x80, code)
+    if FORMAT.fnuz:
+        signed = tl.where(code == 0, 0, signed)
+    return tl.where(magnitude > INFINITY_BITS, 0x80 if FORMAT.fnuz else 0x7F, signed).to(tl.uint8)
+
+
+@triton.jit
+def encode(values: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """`values * scale` in FP8, to nearest even and saturating."""
+    scaled = values * scale + values * 0.0  # the second term turns an infinity into NaN, which saturation keeps
+    if not FORMAT.native_cast:
+        codes = _encode_in_software(scaled, FORMAT)
+    elif FORMAT.mantissa_bits == 3:
+        codes = scaled.to(tl.float8e4nv)
+    else:
+        codes = scaled.to(tl.float8e5)
+    return codes
+
+
+@triton.jit
+def decode(codes: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
+    """The fp32 values of FP8 bytes."""
+    code = codes.to(tl.int32)
+    magnitude = code & 0x7F
+    # Placed under fp32's exponent field, normals and subnormals alike are off by one power of two.
+    values = as_float(((code & 0x80) << 24) | (magnitude << (23 - ENCODING.mantissa_bits)))
+    values *= as_float(tl.full((), (254 - ENCODING.bias) << 23, tl.int32))
+    if ENCODING.fnuz:
+        values = tl.where(code == 0x80, float("nan"), values)
+    elif ENCODING.mantissa_bits == 3:
+        values = tl.where(magnitude == 0x7F, float("nan"), values)
+    else:
+        values = tl.where(magnitude > 0x7C, float("nan"), tl.where(magnitude == 0x7C, values * float("inf"), values))
+    return values

@@ -1,0 +1,236 @@
+"""Quantizers. Call one on a tensor, or hand it to the op that produces the tensor, which then casts as it stores."""
+
+import copy
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_norms.quantization.cast import cast
+from te_norms.quantization.formats import DType, fp8_torch_dtype
+from te_norms.quantization.outputs import Request
+from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, MX_BLOCK, ROW, TENSOR, Spec
+from te_norms.quantization.tensor import QuantizedTensor, anchor_and_parts, mark_constant
+from te_norms.runtime.checks import check_choice, check_dtype, check_input, check_same_device, refuse_unless_default
+from te_norms.runtime.device import capabilities
+from te_norms.runtime.ops import graph_entry
+from te_norms.runtime.options import as_text, at_trace_time, decode, encode
+
+# A quantizer as it crosses into a graph: its spec, rowwise, columnwise, scale and amax.
+Order = tuple[str | None, bool, bool, Tensor | None, Tensor | None]
+NO_QUANTIZER: Order = (None, False, False, None, None)
+
+
+@functools.lru_cache(maxsize=1024)
+def request_for(spec_text: str | None, rowwise: bool, columnwise: bool, dtype: torch.dtype, dense: bool) -> Request:
+    return Request(dtype, dense or spec_text is None, decode(spec_text) if spec_text else None, rowwise, columnwise)
+
+
+@at_trace_time
+def _in_device_format(spec_text: str, device: torch.device) -> str:
+    return encode(decode(spec_text).on(capabilities(device)))
+
+
+def order_for(quantizer: "Quantizer | None", x: Tensor) -> Order:
+    """Checks that `quantizer` can serve an op on `x`."""
+    if quantizer is None:
+        return NO_QUANTIZER
+    if not isinstance(quantizer, Quantizer):
+        raise TypeError(f"quantizer must be a te_norms quantizer, got {type(quantizer).__name__}")
+    text = _in_device_format(quantizer._spec_text, x.device) if quantizer._device_format else quantizer._spec_text
+    return (text, quantizer.rowwise_usage, quantizer.columnwise_usage, *quantizer._scale_and_amax(x))
+
+
+def wrap_result(order: Order, results: tuple[Any, ...], has_dense: bool = False) -> Any:
+    """The tensor, or the QuantizedTensor, that begins with the five `anchor_and_parts` of a Function's results."""
+    return results[0] if order[0] is None else QuantizedTensor(order[0], results[0], results[1:5], has_dense)
+
+
+class _Quantize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Order, dtype: torch.dtype) -> tuple[Any, ...]:
+        out = cast(request_for(*order[:3], x.dtype, False), x, *order[3:])
+        results = anchor_and_parts(out, x.shape, dtype, x)
+        mark_constant(ctx, *results[1:])
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        return grad, None, None
+
+
+@graph_entry
+def _quantize(x: Tensor, order: Order, dtype: torch.dtype) -> tuple[Any, ...]:
+    return _Quantize.apply(x, order, dtype)
+
+
+def quantize_to(order: Order, x: Tensor, dtype: torch.dtype) -> QuantizedTensor:
+    return wrap_result(order, _quantize(x, order, dtype))
+
+
+def scale_rule(power_of_two: bool) -> str:
+    return "pow2" if power_of_two else "exact"
+
+
+def checked_epsilon(amax_epsilon: float) -> float:
+    if not 0 <= amax_epsilon < math.inf:
+        raise ValueError(f"amax_epsilon must be finite and not negative, got {amax_epsilon}")
+    return float(amax_epsilon)
+
+
+class Quantizer:
+    """The base of all quantizers. `rowwise` asks for `data`, and `columnwise` for `data_t`."""
+
+    def __init__(
+        self,
+        fp8_dtype: torch.dtype | DType,
+        block: tuple[int, int],
+        rule: str,
+        rowwise: bool,
+        columnwise: bool,
+        amax_epsilon: float = 0.0,
+    ) -> None:
+        self._spec_text = as_text(Spec(fp8_torch_dtype(fp8_dtype), block, rule, checked_epsilon(amax_epsilon)))
+        self._device_format = isinstance(fp8_dtype, DType)
+        self.rowwise_usage = self.columnwise_usage = True
+        self.set_usage(rowwise=rowwise, columnwise=columnwise)
+
+    def set_usage(self, *, rowwise: bool | None = None, columnwise: bool | None = None) -> None:
+        rowwise = self.rowwise_usage if rowwise is None else bool(rowwise)
+        columnwise = self.columnwise_usage if columnwise is None else bool(columnwise)
+        if not (rowwise or columnwise):
+            raise ValueError("a quantizer needs rowwise or columnwise, got neither")
+        self.rowwise_usage, self.columnwise_usage = rowwise, columnwise
+
+    def get_usages(self) -> dict[str, bool]:
+        return {"rowwise": self.rowwise_usage, "columnwise": self.columnwise_usage}
+
+    def copy(self) -> "Quantizer":
+        """A quantizer with its own usages and the same scale and amax tensors."""
+        return copy.copy(self)
+
+    def quantize(self, x: Tensor, *, dtype: torch.dtype | None = None) -> QuantizedTensor:
+        """`x` in FP8. `dtype` is the one that the result stands for, by default that of `x`."""
+        check_input(x)
+        check_dtype("dtype", dtype or x.dtype)
+        return quantize_to(order_for(self, x), x, dtype or x.dtype)
+
+    def __call__(self, x: Tensor) -> QuantizedTensor:
+        return self.quantize(x)
+
+    def _scale_and_amax(self, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        return None, None
+
+    def __repr__(self) -> str:
+        spec = decode(self._spec_text)
+        usages = f"rowwise={self.rowwise_usage}, columnwise={self.columnwise_usage}"
+        return f"{type(self).__name__}({spec.dtype}, block={spec.block}, rule={spec.rule!r}, {usages})"
+
+
+class Float8Quantizer(Quantizer):
+    """Casts with the positive `scale` that it is given, and raises `amax` in place. It never changes `scale`."""
+
+    def __init__(
+        self,
+        scale: Tensor,
+        amax: Tensor,
+        fp8_dtype: torch.dtype | DType,
+        *,
+        rowwise: bool = True,
+        columnwise: bool = True,
+    ) -> None:
+        super().__init__(fp8_dtype, TENSOR, "exact", rowwise, columnwise)
+        self.scale, self.amax = scale, amax
+        self._scale_and_amax(scale)
+
+    def _scale_and_amax(self, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        for name, tensor in (("scale", self.scale), ("amax", self.amax)):
+            if not isinstance(tensor, Tensor) or tensor.dtype != torch.float32 or tensor.numel() != 1:
+                found = f"{tensor.dtype} of shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else repr(tensor)
+                raise ValueError(f"the quantizer's {name} must be a float32 tensor of one element, got {found}")
+            check_same_device(f"the quantizer's {name}", tensor, x)
+        return self.scale, self.amax
+
+
+class Float8CurrentScalingQuantizer(Quantizer):
+    """One scale for the whole tensor, from its own amax. With a `device`, it refuses tensors on any other."""
+
+    def __init__(
+        self,
+        fp8_dtype: torch.dtype | DType,
+        device: torch.device | str | None = None,
+        *,
+        rowwise: bool = True,
+        columnwise: bool = True,
+        force_pow_2_scales: bool = False,
+        amax_epsilon: float = 0.0,
+        **unsupported: object,
+    ) -> None:
+        defaults = {"use_existing_amax": False, "with_amax_reduction": False, "amax_reduction_group": None}
+        refuse_unless_default("Float8CurrentScalingQuantizer", unsupported, defaults | {"scale": None, "amax": None})
+        super().__init__(fp8_dtype, TENSOR, scale_rule(force_pow_2_scales), rowwise, columnwise, amax_epsilon)
+        self._device = None if device is None else torch.device(device)
+
+    def _scale_and_amax(self, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        device = self._device
+        if device is not None and (device.type != x.device.type or device.index not in (None, x.device.index or 0)):
+            raise ValueError(f"the quantizer is for {device}, but the input is on {x.device}")
+        return None, None
+
+
+class Float8RowwiseQuantizer(Quantizer):
+    """One scale for each row."""
+
+    def __init__(
+        self,
+        fp8_dtype: torch.dtype | DType,
+        *,
+        rowwise: bool = True,
+        columnwise: bool = True,
+        force_pow_2_scales: bool = False,
+        amax_epsilon: float = 0.0,
+    ) -> None:
+        super().__init__(fp8_dtype, ROW, scale_rule(force_pow_2_scales), rowwise, columnwise, amax_epsilon)
+
+
+def block_of_dimension(name: str, block_scaling_dim: int) -> tuple[int, int]:
+    check_choice(name, block_scaling_dim, (1, 2))
+    return BLOCK_1D if block_scaling_dim == 1 else BLOCK_2D
+
+
+class Float8BlockQuantizer(Quantizer):
+    """One scale for each 1x128 (`block_scaling_dim=1`) or 128x128 block."""
+
+    def __init__(
+        self,
+        fp8_dtype: torch.dtype | DType,
+        *,
+        rowwise: bool = True,
+        columnwise: bool = True,
+        amax_epsilon: float = 0.0,
+        force_pow_2_scales: bool = True,
+        block_scaling_dim: int = 2,
+    ) -> None:
+        block = block_of_dimension("block_scaling_dim", block_scaling_dim)
+        super().__init__(fp8_dtype, block, scale_rule(force_pow_2_scales), rowwise, columnwise, amax_epsilon)
+
+
+class MXFP8Quantizer(Quantizer):
+    """One E8M0 scale for each 32 elements: rounded up, or by the OCP rule (`"floor"`), which can clip."""
+
+    def __init__(
+        self,
+        fp8_dtype: torch.dtype | DType,
+        *,
+        rowwise: bool = True,
+        columnwise: bool = True,
+        scale_rounding: str = "ceil",
+        with_2d_quantization: bool = False,
+    ) -> None:
+        check_choice("scale_rounding", scale_rounding, ("ceil", "floor"))
+        given = {"with_2d_quantization": with_2d_quantization}
+        refuse_unless_default("MXFP8Quantizer", given, {"with_2d_quantization": False})  # type: ignore[arg-type]
+        super().__init__(fp8_dtype, MX_BLOCK, scale_rounding, rowwise, columnwise)

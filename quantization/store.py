@@ -1,0 +1,179 @@
+"""The one quantizing store, which every kernel that produces a tensor ends with.
+
+`sink` holds the pointers and `FORMAT` says what this launch does with them; both are described in `sink.py`.
+"""
+
+import triton
+import triton.language as tl
+
+from te_norms.quantization.codec import encode, magnitude_bits, reciprocal, round_to, scales_from_amax
+
+
+@triton.jit
+def padded(size: tl.tensor, PAD: tl.constexpr) -> tl.tensor:
+    return (size + (PAD - 1)) // PAD * PAD
+
+
+@triton.jit
+def program_index(FORMAT: tl.constexpr) -> tl.tensor:
+    """A measuring pass runs backwards, so that what it leaves in L2 is what the casting pass reads first."""
+    return tl.num_programs(0) - 1 - tl.program_id(0) if FORMAT.measure else tl.program_id(0)
+
+
+@triton.jit
+def _raise_amax(pointers: tl.tensor, bits: tl.tensor, mask: tl.tensor) -> None:
+    tl.atomic_max(pointers.to(tl.pointer_type(tl.int32), bitcast=True), bits, mask, sem="relaxed")
+
+
+@triton.jit
+def _measured(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask, other=0.0).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _tensor_scale(sink: tl.tuple, is_first: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    if sink.measured is None:
+        scale = tl.full((), 1.0, tl.float32)  # for a delayed scale that was reset under a captured graph
+    else:
+        scale, _ = scales_from_amax(tl.load(sink.measured).to(tl.int32, bitcast=True), FORMAT)
+    if sink.given_scale is not None:
+        given = tl.load(sink.given_scale)
+        scale = tl.where(given > 0, given, scale)
+    if is_first:
+        tl.store(sink.scale_inv, reciprocal(scale))
+        if sink.scale is not None:
+            tl.store(sink.scale, scale)
+    return scale
+
+
+@triton.jit
+def _encode_blocks(tile: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, FORMAT: tl.constexpr) -> tl.tuple:
+    """The codes of `tile`, and the `scale_inv` of each of its HEIGHT x WIDTH blocks."""
+    blocks = tl.reshape(tile, (tile.shape[0] // HEIGHT, HEIGHT, tile.shape[1] // WIDTH, WIDTH))
+    scale, scale_inv = scales_from_amax(tl.max(tl.max(magnitude_bits(blocks), 3), 1), FORMAT)
+    return tl.reshape(encode(blocks, scale[:, None, :, None], FORMAT), tile.shape), scale_inv
+
+
+@triton.jit
+def _scale_offset(i: tl.tensor, j: tl.tensor, rows: tl.tensor, cols: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """Where the scale of block (i, j) of a rows x cols FP8 matrix lies."""
+    i, j = i.to(tl.int64), j.to(tl.int64)
+    across = (cols + (FORMAT.block_cols - 1)) // FORMAT.block_cols
+    if FORMAT.scale_layout == "column_major":
+        offset = j * rows + i
+    elif FORMAT.scale_layout == "swizzled":
+        offset = (i // 128 * (across // 4) + j // 4) * 512 + i % 32 * 16 + i % 128 // 32 * 4 + j % 4
+    elif FORMAT.scale_layout == "padded_rows":
+        offset = i * padded(across, 4) + j
+    else:
+        offset = i * across + j
+    return offset
+
+
+@triton.jit
+def _store_block_scales(
+    pointer: tl.tensor, scale_inv: tl.tensor, place: tl.tuple, TRANSPOSED: tl.constexpr, FORMAT: tl.constexpr
+) -> None:
+    first_row, first_col, col_end, rows, cols = place
+    HEIGHT: tl.constexpr = FORMAT.block_cols if TRANSPOSED else FORMAT.block_rows
+    WIDTH: tl.constexpr = FORMAT.block_rows if TRANSPOSED else FORMAT.block_cols
+    down = (first_row // HEIGHT + tl.arange(0, scale_inv.shape[0]))[:, None]
+    across = (first_col // WIDTH + tl.arange(0, scale_inv.shape[1]))[None, :]
+    if TRANSPOSED:
+        offset = _scale_offset(across, down, cols, rows, FORMAT)
+    else:
+        offset = _scale_offset(down, across, rows, cols, FORMAT)
+    tl.store(pointer + offset, scale_inv, (down * HEIGHT < rows) & (across * WIDTH < col_end))
+
+
+@triton.jit
+def _store_fp8(tile: tl.tensor, scale: tl.tensor, place: tl.tuple, sink: tl.tuple, FORMAT: tl.constexpr) -> None:
+    """Casts one tile. `scale` is the tensor's or each row's; blocks and columns find their own."""
+    first_row, first_col, col_end, rows, cols = place
+    row, col = first_row + tl.arange(0, tile.shape[0]), first_col + tl.arange(0, tile.shape[1])
+    if FORMAT.rowwise:
+        if FORMAT.block_cols == 0:
+            codes = encode(tile, scale, FORMAT)
+        else:
+            codes, scale_inv = _encode_blocks(tile, FORMAT.block_rows, FORMAT.block_cols, FORMAT)
+            _store_block_scales(sink.scale_inv, scale_inv, place, False, FORMAT)
+        mask = (row < rows)[:, None] & (col < col_end)[None, :]
+        tl.store(sink.data + row[:, None] * cols + col[None, :], codes, mask)
+    if FORMAT.columnwise:
+        if FORMAT.block_rows == 0:
+            codes_t = encode(tile, scale, FORMAT)
+        elif FORMAT.block_cols == 0:
+            col_scale, col_scale_inv = scales_from_amax(_measured(sink.measured + rows + col, col < col_end), FORMAT)
+            if first_row == 0:
+                tl.store(sink.scale_inv_t + col, col_scale_inv, col < col_end)
+            codes_t = encode(tile, col_scale[None, :], FORMAT)
+        else:
+            codes_t, scale_inv_t = _encode_blocks(tile, FORMAT.block_cols, FORMAT.block_rows, FORMAT)
+            _store_block_scales(sink.scale_inv_t, scale_inv_t, place, True, FORMAT)
+        mask_t = (col < col_end)[:, None] & (row < rows)[None, :]
+        tl.store(sink.data_t + col.to(tl.int64)[:, None] * rows + row[None, :], tl.trans(codes_t), mask_t)
+
+
+@triton.jit
+def store_tiles(
+    tiles: tl.tuple,
+    first_row: tl.tensor,
+    first_col: tl.tensor,
+    step: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    sink: tl.tuple,
+    FORMAT: tl.constexpr,
+) -> None:
+    """Stores fp32 `tiles` of a rows x cols result. They must be zero outside it, and `first_row` is 64-bit.
+
+    Tile `i` starts at column `first_col + i * step` and owns no column from `(i + 1) * step` on.
+    """
+    HEIGHT: tl.constexpr = tiles[0].shape[0]
+    WIDTH: tl.constexpr = tiles[0].shape[1]
+    row = first_row + tl.arange(0, HEIGHT)
+    fp8_rows, fp8_cols = padded(rows, FORMAT.pad), padded(cols, FORMAT.pad)
+    rounded = ()
+    peak = tl.zeros((HEIGHT, WIDTH), tl.int32)
+    for i in tl.static_range(len(tiles)):
+        rounded += (round_to(tiles[i], FORMAT.dtype),)
+        peak = magnitude_bits(rounded[i]) if i == 0 else tl.maximum(peak, magnitude_bits(rounded[i]))
+
+    scale = tl.full((), 1.0, tl.float32)
+    if FORMAT.block_rows == 0 and (FORMAT.rowwise or FORMAT.columnwise) and not FORMAT.measure:
+        scale = _tensor_scale(sink, (first_row == 0) & (first_col == 0), FORMAT)
+    elif FORMAT.block_cols == 0 and FORMAT.rowwise and not FORMAT.measure:
+        row_amax = tl.max(peak, 1) if FORMAT.whole_rows else _measured(sink.measured + row, row < fp8_rows)
+        row_scale, row_scale_inv = scales_from_amax(row_amax, FORMAT)
+        if first_col == 0:
+            tl.store(sink.scale_inv + row, row_scale_inv, row < fp8_rows)
+        scale = row_scale[:, None]
+
+    for i in tl.static_range(len(tiles)):
+        start = first_col + i * step
+        col = start + tl.arange(0, WIDTH)
+        owned = col < tl.minimum(cols, (i + 1) * step)
+        if FORMAT.dense:
+            pointers = sink.dense + row[:, None] * sink.dense_stride + col[None, :]
+            tl.store(pointers, tiles[i], (row < rows)[:, None] & owned[None, :])
+        if FORMAT.sums:
+            sums = sink.partial_sums + first_row // HEIGHT * cols + col
+            tl.store(sums, tl.sum(rounded[i], 0), owned & (first_row < rows))
+        if not FORMAT.measure:
+            place = (first_row, start, tl.minimum(fp8_cols, (i + 1) * step), fp8_rows, fp8_cols)
+            _store_fp8(rounded[i], scale, place, sink, FORMAT)
+        elif FORMAT.block_rows == 1 and FORMAT.columnwise:
+            _raise_amax(sink.measured + fp8_rows + col, tl.max(magnitude_bits(rounded[i]), 0), owned)
+
+    if FORMAT.measure and FORMAT.block_rows == 0:
+        _raise_amax(sink.measured, tl.max(tl.max(peak, 1), 0), None)
+    elif FORMAT.measure and FORMAT.rowwise:
+        _raise_amax(sink.measured + row, tl.max(peak, 1), row < rows)
+    if FORMAT.record:
+        _raise_amax(sink.amax, tl.max(tl.max(peak, 1), 0), None)
+
+
+@triton.jit
+def scale_is_set(sink: tl.tuple) -> tl.tensor:
+    """Lets a pass that measures for a delayed scale return at once when that scale has history."""
+    return tl.load(sink.given_scale) > 0

@@ -1,0 +1,156 @@
+"""The tile skeleton: how an elementwise kernel finds its tile, and the passes that answer a request.
+
+A tile kernel's parameters are its inputs, then `rows, cols, sink`, then `FORMAT, TILE` and its own options.
+One with a second result has `sink, side_sink` and `FORMAT, SIDE_FORMAT`.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from te_norms.quantization.outputs import Outputs, Request
+from te_norms.quantization.sink import Sink, StoreFormat, make_sink, measuring_format, store_format
+from te_norms.quantization.store import padded, program_index
+from te_norms.runtime.device import Capabilities
+from te_norms.runtime.launch import Launch
+from te_norms.runtime.reduce import sum_partials
+from te_norms.runtime.shapes import ceil_div, round_up
+from te_norms.runtime.tuning import Tile, tile_for
+
+
+@triton.jit
+def locate_tile(cols: tl.tensor, FORMAT: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """The first row and column of this program's tile, then all its rows and all its columns."""
+    index = program_index(FORMAT)
+    across = (padded(cols, TILE.pad) + (TILE.cols - 1)) // TILE.cols
+    first_row = (index // across).to(tl.int64) * TILE.rows
+    first_col = index % across * TILE.cols
+    return first_row, first_col, first_row + tl.arange(0, TILE.rows), first_col + tl.arange(0, TILE.cols)
+
+
+@triton.jit
+def load_tile(pointer: tl.tensor, stride: tl.tensor, row: tl.tensor, col: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointer + row[:, None] * stride + col[None, :], mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def load_vector(pointer: tl.tensor, index: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return tl.load(pointer + index, index < size, other=0.0).to(tl.float32)
+
+
+class TileGrid(NamedTuple):
+    rows: int
+    cols: int
+    pad: int
+
+
+def pass_kind(formats: tuple[StoreFormat, ...]) -> str:
+    """The row of the tuning table that a pass belongs to."""
+    casting = [fmt for fmt in formats if fmt.casts]
+    if not casting:
+        return "plain"
+    if any(fmt.measure for fmt in casting):
+        return "measure_lines" if casting[0].block_rows == 1 else "measure"
+    direction = "both" if any(fmt.rowwise for fmt in casting) else "columns"
+    direction = direction if any(fmt.columnwise for fmt in casting) else "rows"
+    block_rows, block_cols = max((fmt.block_rows, fmt.block_cols) for fmt in casting)
+    if block_rows == 128:
+        return "squares"
+    return direction + {0: "_lines" if block_rows else "", 32: "_32", 128: "_128"}[block_cols]
+
+
+def _covering(tile: Tile, formats: tuple[StoreFormat, ...]) -> Tile:
+    """`tile`, grown to hold whole blocks."""
+    rows, cols = tile.rows, tile.cols
+    for fmt in formats:
+        if fmt.rowwise:
+            rows, cols = max(rows, fmt.block_rows), max(cols, fmt.block_cols)
+        if fmt.columnwise:
+            rows, cols = max(rows, fmt.block_cols), max(cols, fmt.block_rows)
+    return tile._replace(rows=rows, cols=cols)
+
+
+class TilePlan:
+    """The launches of one tile kernel that do all that some formats ask."""
+
+    def __init__(
+        self,
+        kernel: Any,
+        family: str,
+        options: tuple[Any, ...],
+        formats: tuple[StoreFormat, ...],
+        measuring: tuple[StoreFormat, ...],
+    ) -> None:
+        self.formats = formats
+        self.measures = [fmt.measure for fmt in measuring]
+        self.pad = max(fmt.pad for fmt in formats)
+        passes = [formats]
+        if pass_kind(formats) == "both_128" and tile_for(family, "both_128").split:
+            passes = [
+                tuple(fmt._replace(columnwise=False) for fmt in formats),
+                tuple(fmt.only(columnwise=fmt.columnwise) for fmt in formats),
+            ]
+        if any(self.measures):
+            skippable = all(fmt.skippable for fmt in measuring if fmt.measure) and measuring[0].measure
+            passes.insert(0, tuple(fmt._replace(skippable=skippable) for fmt in measuring))
+        self.launches: list[tuple[Launch, int, int]] = []
+        for pass_formats in passes:
+            tile = _covering(tile_for(family, pass_kind(pass_formats)), pass_formats)
+            grid = TileGrid(tile.rows, tile.cols, self.pad)
+            self.launches.append((Launch(kernel, (*pass_formats, grid, *options), tile.warps), tile.rows, tile.cols))
+            if pass_formats[0].sums:
+                self.rows_per_sum = tile.rows
+
+    @classmethod
+    def of(
+        cls,
+        kernel: Any,
+        family: str,
+        options: tuple[Any, ...],
+        device: Capabilities,
+        *results: tuple[Request, bool, bool],
+    ) -> "TilePlan":
+        """Each of `results` is a request, whether its scale is given, and whether its amax is recorded."""
+        formats = tuple(store_format(request, record, device) for request, _, record in results)
+        measuring = tuple(
+            measuring_format(fmt, request, has_scale)
+            for fmt, (request, has_scale, _) in zip(formats, results, strict=True)
+        )
+        return cls(kernel, family, options, formats, measuring)
+
+    def sink(
+        self, out: Outputs, rows: int, cols: int, scale: Tensor | None, amax: Tensor | None, device: torch.device
+    ) -> Sink:
+        """The sink of the first result."""
+        partials = None
+        if out.column_sums is not None:
+            partials = torch.empty(1, ceil_div(rows, self.rows_per_sum), cols, dtype=torch.float32, device=device)
+        return make_sink(self.formats[0], self.measures[0], out, rows, cols, scale, amax, partials, device)
+
+    def launch(self, rows: int, grid_cols: int, device: torch.device, arguments: tuple[Any, ...]) -> None:
+        rows, grid_cols = round_up(rows, self.pad), round_up(grid_cols, self.pad)
+        for launch, tile_rows, tile_cols in self.launches:
+            launch(ceil_div(rows, tile_rows) * ceil_div(grid_cols, tile_cols), device, arguments)
+
+    def run(
+        self,
+        inputs: tuple[Any, ...],
+        rows: int,
+        cols: int,
+        out: Outputs,
+        scale: Tensor | None,
+        amax: Tensor | None,
+        device: torch.device,
+    ) -> None:
+        """Runs a kernel that has one result."""
+        sink = self.sink(out, rows, cols, scale, amax, device)
+        self.launch(rows, cols, device, (*inputs, rows, cols, sink))
+        finish_sums(sink, out)
+
+
+def finish_sums(sink: Sink, out: Outputs) -> None:
+    if sink.partial_sums is not None and out.column_sums is not None:
+        sum_partials(sink.partial_sums, (out.column_sums,))
