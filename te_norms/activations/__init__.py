@@ -1,0 +1,1 @@
+"""Activations fused with the FP8 cast, forward and backward."""

@@ -1,0 +1,1 @@
+"""Scaled matrix products: one route for each scale layout and device."""

@@ -1,0 +1,71 @@
+"""`scaled_matmul`."""
+
+import torch
+from torch import Tensor
+
+from te_norms.gemm.matmul import fp8_matmul
+from te_norms.gemm.routes import plan_product
+from te_norms.quantization.tensor import QuantizedTensor
+from te_norms.runtime.checks import check_companion, check_dtype, check_same_device
+from te_norms.runtime.device import capabilities
+from te_norms.runtime.ops import graph_entry
+from te_norms.runtime.options import decode
+from te_norms.runtime.shapes import as_matrix
+
+_Operand = tuple[str, Tensor, Tensor]
+
+
+class _NoGradient(torch.autograd.Function):
+    """Fails in backward, where a detached result would silently train nothing."""
+
+    @staticmethod
+    def forward(ctx: torch.autograd.function.FunctionCtx, out: Tensor, *_sources: Tensor | None) -> Tensor:
+        ctx.mark_dirty(out)
+        return out
+
+    @staticmethod
+    def backward(ctx: torch.autograd.function.FunctionCtx, *_grads: Tensor) -> None:
+        raise RuntimeError("scaled_matmul has no gradient: train through te_norms.Linear, or detach its operands")
+
+
+@graph_entry
+def _multiply(a: _Operand, b: _Operand, bias: Tensor | None, out_dtype: torch.dtype, fast: bool, exact: bool) -> Tensor:
+    product = plan_product(decode(a[0]), decode(b[0]), out_dtype, capabilities(a[1].device), fast, exact)
+    if fast and product.route not in ("tensor", "row", "folded", "decoded"):
+        raise ValueError(f"fast_accumulation is not available for {product.route} scales")
+    return fp8_matmul(product, a[1], a[2], b[1], b[2], bias, a[1].shape[0], b[1].shape[0])
+
+
+def _operand(name: str, q: QuantizedTensor) -> _Operand:
+    if not isinstance(q, QuantizedTensor):
+        raise TypeError(f"{name} must be a QuantizedTensor, got {type(q).__name__}")
+    data, scale_inv, _, _ = q._parts
+    if data is None or scale_inv is None:
+        raise ValueError(f"{name} has no rowwise data: quantize it with rowwise=True")
+    return q._spec_text, as_matrix(data), scale_inv
+
+
+def scaled_matmul(
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    *,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    fast_accumulation: bool = False,
+    exact: bool = False,
+) -> Tensor:
+    """`a @ b.T + bias` for `a` of shape (..., K) and `b` of shape (N, K), in `a.dtype` by default. Not differentiable.
+
+    `fast_accumulation` lets Hopper sum in less than fp32. `exact` decodes MXFP8 operands where they would be folded.
+    """
+    left, right = _operand("a", a), _operand("b", b)
+    if len(b.shape) != 2 or a.shape[-1] != b.shape[-1]:
+        raise ValueError(f"a @ b.T needs shapes (..., K) and (N, K), got {tuple(a.shape)} and {tuple(b.shape)}")
+    check_same_device("b", right[1], left[1])
+    check_companion("bias", bias, (b.shape[0],), left[1])
+    out_dtype = out_dtype or a.dtype
+    check_dtype("out_dtype", out_dtype)
+    out = _multiply(left, right, None if bias is None else bias.detach(), out_dtype, fast_accumulation, exact)
+    if not torch.compiler.is_compiling():
+        out = _NoGradient.apply(out, a._anchor, b._anchor, bias)
+    return out.view(*a.shape[:-1], b.shape[0])

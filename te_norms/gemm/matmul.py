@@ -1,0 +1,161 @@
+"""The product of two FP8 matrices, along the route that was planned for it."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from te_norms.gemm.routes import Product, folded, padding_for
+from te_norms.quantization import reference
+from te_norms.quantization.cast import recast
+from te_norms.quantization.outputs import Request
+from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, MX_BLOCK, TENSOR, WHOLE, Spec
+from te_norms.runtime.device import capabilities, holds_data
+from te_norms.runtime.ops import op
+from te_norms.runtime.shapes import round_up
+
+_SCALING_TYPES = {
+    BLOCK_1D: F.ScalingType.BlockWise1x128.value,
+    BLOCK_2D: F.ScalingType.BlockWise128x128.value,
+    MX_BLOCK: F.ScalingType.BlockWise1x32.value,
+}
+_SWIZZLED = [F.SwizzleType.SWIZZLE_32_4_4.value]
+
+
+class Operand(NamedTuple):
+    spec: Spec
+    data: Tensor
+    scale_inv: Tensor
+
+
+def _grown(matrix: Tensor, rows: int, cols: int, fill: float) -> Tensor:
+    if matrix.shape == (rows, cols):
+        return matrix
+    return F.pad(matrix, (0, cols - matrix.shape[1], 0, rows - matrix.shape[0]), value=fill)
+
+
+def _aligned(operand: Operand, depth: int, pad: int) -> Operand:
+    """`operand` with the sizes and layouts that torch demands. What the modules produce already has them."""
+    spec, data, scale_inv = operand
+    rows = round_up(data.shape[0], pad)
+    if data.shape != (rows, depth) or not data.is_contiguous() or data.storage_offset() % 16:
+        aligned = torch.zeros(rows, depth, dtype=torch.uint8, device=data.device)
+        kept = min(depth, data.shape[1])
+        aligned[: data.shape[0], :kept] = data.view(torch.uint8)[:, :kept]
+        data = aligned.view(data.dtype)
+    if spec.block == MX_BLOCK:
+        if not spec.swizzled:
+            scale_inv = reference.swizzle(scale_inv)
+    elif spec.block != TENSOR:
+        down, across = spec.scale_shape(rows, depth)
+        scale_inv = _grown(scale_inv, down, round_up(across, 4) if spec.block == BLOCK_2D else across, 1.0)
+        if spec.block != BLOCK_1D:
+            scale_inv = scale_inv.contiguous()
+        elif scale_inv.stride() != (1, rows):
+            scale_inv = scale_inv.new_empty_strided(scale_inv.shape, (1, rows)).copy_(scale_inv)
+    return Operand(spec, data, scale_inv)
+
+
+def _fold(operand: Operand) -> Operand:
+    if operand.spec.block != MX_BLOCK:
+        return operand
+    spec = folded(operand.spec)
+    out = recast(operand.spec, Request(torch.float32, spec=spec, rowwise=True, pad=16), operand.data, operand.scale_inv)
+    return Operand(spec, out.data, out.scale_inv)
+
+
+def _row_scales(operand: Operand) -> Tensor:
+    if operand.spec.block == TENSOR:
+        return operand.scale_inv.expand(operand.data.shape[0], 1).contiguous()
+    return operand.scale_inv
+
+
+def _block_scales(operand: Operand) -> Tensor:
+    if operand.spec.block == MX_BLOCK:
+        return operand.scale_inv.view(torch.float8_e8m0fnu)
+    return operand.scale_inv.T if operand.spec.block == BLOCK_2D else operand.scale_inv
+
+
+def _on_fp8_units(product: Product, a: Operand, b: Operand, bias: Tensor | None) -> Tensor:
+    route, dtype = product.route, product.out_dtype
+    if route == "folded":
+        route, a, b = "row", _fold(a), _fold(b)
+    pad = 128 if route == "mx" else padding_for(a.spec)
+    depth = round_up(min(a.data.shape[1], b.data.shape[1]), pad)  # past the shorter one's end lies only padding
+    a, b = _aligned(a, depth, pad), _aligned(b, depth, pad)
+    if route == "row" and not capabilities(a.data.device).block_gemm:
+        dtype = torch.bfloat16  # all that torch's own per-row kernel writes; cuBLAS has taken over on Hopper only
+
+    fused_bias = None
+    if bias is not None:
+        bias = F.pad(bias, (0, b.data.shape[0] - bias.shape[0])) if bias.shape[0] != b.data.shape[0] else bias
+        if dtype == product.out_dtype != torch.float32:
+            fused_bias, bias = bias.to(dtype).contiguous(), None
+            fused_bias = fused_bias.clone() if fused_bias.storage_offset() % 8 else fused_bias
+    if route == "tensor":
+        out = torch._scaled_mm(
+            a.data, b.data.T, a.scale_inv, b.scale_inv, fused_bias, None, dtype, product.fast_accumulation
+        )
+    elif route == "row":
+        out = torch._scaled_mm(
+            a.data, b.data.T, _row_scales(a), _row_scales(b).T, fused_bias, None, dtype, product.fast_accumulation
+        )
+    else:
+        swizzle = _SWIZZLED if route == "mx" else []
+        scales_a = [_block_scales(a)], [_SCALING_TYPES[a.spec.block]], swizzle
+        scales_b = [_block_scales(b)], [_SCALING_TYPES[b.spec.block]], swizzle
+        out = torch._scaled_mm_v2(a.data, b.data.T, *scales_a, *scales_b, fused_bias, dtype)
+    out = out if dtype == product.out_dtype else out.to(product.out_dtype)
+    return out if bias is None else out.add_(bias)
+
+
+def _decode(operand: Operand, dtype: torch.dtype, depth: int) -> tuple[Tensor, Tensor | None]:
+    """The values, less any scale that can wait until after the product."""
+    spec, data, scale_inv = operand
+    if spec.block[1] == WHOLE:
+        return data[:, :depth].to(dtype), scale_inv.reshape(-1, 1)
+    values = recast(spec, Request(dtype, dense=True), data, scale_inv).dense
+    return values[:, :depth], None
+
+
+def _decoded(product: Product, a: Operand, b: Operand, bias: Tensor | None) -> Tensor:
+    # An FP8 code times a power of two fits bf16 exactly.
+    fits_bf16 = all(spec.block[1] == WHOLE or spec.rule != "exact" for spec in (a.spec, b.spec))
+    dtype = torch.bfloat16 if a.data.is_cuda and fits_bf16 else torch.float32
+    depth = min(a.data.shape[1], b.data.shape[1])
+    (left, left_scale), (right, right_scale) = _decode(a, dtype, depth), _decode(b, dtype, depth)
+    with torch._C._DisableAutocast():
+        if dtype == torch.float32 or (dtype == product.out_dtype and left_scale is right_scale is bias is None):
+            out = torch.mm(left, right.T)
+        else:
+            out = torch.mm(left, right.T, out_dtype=torch.float32)
+    if left_scale is not None:
+        out *= left_scale
+    if right_scale is not None:
+        out *= right_scale.T
+    if bias is not None:
+        out[:, : bias.shape[0]] += bias
+    return out.to(product.out_dtype)
+
+
+@op
+def fp8_matmul(
+    product: Product,
+    a: Tensor,
+    a_scale_inv: Tensor,
+    b: Tensor,
+    b_scale_inv: Tensor,
+    bias: Tensor | None,
+    rows: int,
+    cols: int,
+) -> Tensor:
+    """The first rows x cols of `a @ b.T + bias`; any more that the operands hold is padding."""
+    if not holds_data(a):
+        return a.new_empty((rows, cols), dtype=product.out_dtype)
+    left, right = Operand(product.a, a, a_scale_inv), Operand(product.b, b, b_scale_inv)
+    if a.numel() == 0 or b.numel() == 0:
+        out = a.new_zeros((rows, cols), dtype=product.out_dtype)
+        return out if bias is None else out.add_(bias)
+    out = (_decoded if product.route == "decoded" else _on_fp8_units)(product, left, right, bias)
+    return out if out.shape == (rows, cols) else out[:rows, :cols].contiguous()

@@ -1,0 +1,1 @@
+"""LayerNorm, RMSNorm and PolyNorm: kernels, the PyTorch path, one dispatch, autograd."""

@@ -1,0 +1,258 @@
+"""`rms_norm` and `layer_norm`."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from te_norms.norms.dispatch import norm_forward
+from te_norms.norms.stage import check_norm_arguments, gradient_dtype, norm_gradients, sum_dtype_of
+from te_norms.norms.types import GradientDtypes, NormOptions
+from te_norms.quantization.outputs import Request
+from te_norms.quantization.quantizers import Order, Quantizer, order_for, request_for, wrap_result
+from te_norms.quantization.tensor import anchor_and_parts, mark_constant
+from te_norms.runtime.checks import (
+    check_choice,
+    check_companion,
+    check_dtype,
+    check_eps,
+    check_float_tensor,
+    check_input,
+)
+from te_norms.runtime.ops import graph_entry, refuse_double_backward
+
+CASTING_MODES = {"fp32": "fp32", "gemma": "fp32", "llama": "llama", "none": "none"}
+
+
+class _Plan(NamedTuple):
+    options: NormOptions
+    request: Request
+    sum_dtype: torch.dtype | None
+    return_input: bool  # the input is the residual stream
+    return_stats: bool
+    sm_margin: int
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    centered: bool,
+    eps: float,
+    weight_offset: float,
+    casting_mode: str,
+    x_dtype: torch.dtype,
+    out_dtype: torch.dtype,
+    sum_dtype: torch.dtype | None,
+    usage: tuple[str | None, bool, bool],
+    keep_dense: bool,
+    return_residual: bool,
+    return_stats: bool,
+    sm_margin: int,
+) -> _Plan:
+    check_eps(eps)
+    check_choice("casting_mode", casting_mode, tuple(CASTING_MODES))
+    check_dtype("out_dtype", out_dtype)
+    check_dtype("residual_dtype", sum_dtype or x_dtype)
+    if not math.isfinite(weight_offset):
+        raise ValueError(f"weight_offset must be finite, got {weight_offset}")
+    if sm_margin < 0:
+        raise ValueError(f"sm_margin must not be negative, got {sm_margin}")
+    if keep_dense and usage[0] is None:
+        raise ValueError("keep_high_precision=True needs a quantizer")
+    mode = CASTING_MODES[casting_mode]
+    options = NormOptions(centered, eps, weight_offset, mode, torch.float32 if mode == "fp32" else x_dtype)
+    request = request_for(*usage, out_dtype, keep_dense)
+    return _Plan(options, request, sum_dtype, return_residual and sum_dtype is None, return_stats, sm_margin)
+
+
+class _Norm(torch.autograd.Function):
+    """Returns the five `anchor_and_parts`, then mean, rstd and the residual stream."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        plan: _Plan,
+        order: Order,
+    ) -> tuple[Any, ...]:
+        out, summed, mean, rstd = norm_forward(
+            plan.options, plan.request, plan.sum_dtype, x, residual, weight, bias, *order[3:]
+        )
+        results = anchor_and_parts(out, x.shape, plan.request.dtype, x) + (
+            (mean, rstd) if plan.return_stats else (None, None)
+        )
+        if plan.return_stats or order[0] is not None:
+            mark_constant(ctx, *results[1:])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x if summed is None else summed, mean, rstd, weight)
+        ctx.options = plan.options
+        ctx.wanted = GradientDtypes._make((*map(gradient_dtype, (x, residual, weight, bias)), plan.sm_margin))
+        return (*results, x if plan.return_input else summed)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        return (*norm_gradients(ctx.options, ctx.wanted, grads[0], grads[-1], *ctx.saved_tensors), None, None)
+
+
+@graph_entry
+def _apply(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    order: Order,
+    centered: bool,
+    eps: float,
+    weight_offset: float,
+    sm_margin: int,
+    casting_mode: str,
+    out_dtype: torch.dtype,
+    sum_dtype: torch.dtype | None,
+    flags: tuple[bool, bool, bool],
+) -> tuple[Any, ...]:
+    # The conversions turn Dynamo's symbolic numbers back into constants.
+    numbers = float(eps), float(weight_offset)
+    plan = _plan(centered, *numbers, casting_mode, x.dtype, out_dtype, sum_dtype, order[:3], *flags, int(sm_margin))
+    return _Norm.apply(x, residual, weight, bias, plan, order)
+
+
+def _normalized_dims(
+    x: Tensor, normalized_shape: int | Sequence[int] | None, weight: Tensor | None, bias: Tensor | None
+) -> int:
+    if normalized_shape is None:
+        parameter = bias if weight is None else weight
+        if not isinstance(parameter, Tensor) or parameter.dim() <= 1:
+            return 1
+        normalized_shape = parameter.shape
+    shape = tuple(normalized_shape) if isinstance(normalized_shape, (tuple, list)) else (normalized_shape,)
+    if not shape or tuple(x.shape[-len(shape) :]) != shape:
+        raise ValueError(f"the input's shape {tuple(x.shape)} does not end with the normalized shape {shape}")
+    return len(shape)
+
+
+def _norm(
+    centered: bool,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    normalized_shape: int | Sequence[int] | None,
+    residual: Tensor | None,
+    return_residual: bool,
+    weight_offset: float,
+    casting_mode: str,
+    quantizer: Quantizer | None,
+    out_dtype: torch.dtype | None,
+    residual_dtype: torch.dtype | None,
+    keep_high_precision: bool,
+    return_stats: bool,
+    sm_margin: int,
+) -> Any:
+    check_float_tensor("input", x)
+    shape, dims = x.shape, _normalized_dims(x, normalized_shape, weight, bias)
+    if dims > 1:
+        if quantizer is not None:
+            raise ValueError(f"a quantizer needs one normalized dimension, got {tuple(shape[-dims:])}: flatten them")
+        for name, tensor, needed in (
+            ("weight", weight, shape[-dims:]),
+            ("bias", bias, shape[-dims:]),
+            ("residual", residual, shape),
+        ):
+            check_companion(name, tensor, needed, x)
+        x = x.flatten(-dims)
+        residual, weight, bias = (
+            None if tensor is None else tensor.flatten(-dims) for tensor in (residual, weight, bias)
+        )
+    check_input(x)
+    check_norm_arguments(x, residual, weight, bias)
+    if weight is None and weight_offset != 0:
+        raise ValueError(f"weight_offset={weight_offset} needs a weight")
+    has_stream = return_residual or residual is not None
+    if residual_dtype is not None and not has_stream:
+        raise ValueError("residual_dtype needs a residual or return_residual=True")
+    sum_dtype = sum_dtype_of(x, residual)
+    if residual_dtype is not None and (residual is not None or residual_dtype != x.dtype):
+        sum_dtype = residual_dtype
+
+    order = order_for(quantizer, x)
+    flags = (keep_high_precision, return_residual, return_stats)
+    settings = (centered, eps, weight_offset, sm_margin, casting_mode, out_dtype or x.dtype, sum_dtype, flags)
+    results = _apply(x, residual, weight, bias, order, *settings)
+    y = wrap_result(order, results, keep_high_precision) if dims == 1 else results[0].view(shape)
+    if not (has_stream or return_stats):
+        return y
+    stats = [stat.view(shape[:-dims]) for stat in results[5:7] if stat is not None]
+    stream = [results[7] if dims == 1 else results[7].view(shape)] if has_stream else []
+    return (y, *stats, *stream)
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    normalized_shape: int | Sequence[int] | None = None,
+    residual: Tensor | None = None,
+    return_residual: bool = False,
+    weight_offset: float = 0.0,
+    casting_mode: str = "fp32",
+    quantizer: Quantizer | None = None,
+    out_dtype: torch.dtype | None = None,
+    residual_dtype: torch.dtype | None = None,
+    keep_high_precision: bool = False,
+    return_stats: bool = False,
+    sm_margin: int = 0,
+) -> Any:
+    """`y = h * rsqrt(mean(h²) + eps) * (weight + weight_offset)`, where `h = x + residual`.
+
+    Returns `y`, then `rstd` if `return_stats`, then `h` if there is a `residual` or `return_residual` is set.
+
+    Args:
+        normalized_shape: the trailing dimensions to normalise; by default the weight's, or else the last.
+        return_residual: returns `h` without a `residual`, so that its gradient is added inside the backward kernel.
+        casting_mode: `"fp32"` (or `"gemma"`) rounds once, at the end. `"llama"` also rounds to the dtype of `x` before
+            the weight is applied. `"none"` rounds to it after every elementwise step.
+        quantizer: makes `y` a `QuantizedTensor`, with the bytes that `quantizer(y)` would give.
+        out_dtype: of `y`, or what it is rounded to before the cast; by default that of `x`.
+        residual_dtype: `h` is rounded to this before it is normalised; by default the dtype of `x + residual`.
+        keep_high_precision: with a quantizer, also writes `y.high_precision`, in the same pass.
+        sm_margin: multiprocessors that the backward kernel leaves free. The forward kernel holds none for long.
+    """
+    return _norm(
+        False, x, weight, None, eps, normalized_shape, residual, return_residual, weight_offset, casting_mode,
+        quantizer, out_dtype, residual_dtype, keep_high_precision, return_stats, sm_margin,
+    )  # fmt: skip
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    normalized_shape: int | Sequence[int] | None = None,
+    residual: Tensor | None = None,
+    return_residual: bool = False,
+    weight_offset: float = 0.0,
+    casting_mode: str = "fp32",
+    quantizer: Quantizer | None = None,
+    out_dtype: torch.dtype | None = None,
+    residual_dtype: torch.dtype | None = None,
+    keep_high_precision: bool = False,
+    return_stats: bool = False,
+    sm_margin: int = 0,
+) -> Any:
+    """`y = (h - mean(h)) * rsqrt(var(h) + eps) * (weight + weight_offset) + bias`, where `h = x + residual`.
+
+    The keywords are those of `rms_norm`; `return_stats` gives `mean` and `rstd`.
+    """
+    return _norm(
+        True, x, weight, bias, eps, normalized_shape, residual, return_residual, weight_offset, casting_mode,
+        quantizer, out_dtype, residual_dtype, keep_high_precision, return_stats, sm_margin,
+    )  # fmt: skip

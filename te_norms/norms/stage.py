@@ -1,0 +1,61 @@
+"""What every Function that starts with a norm does around the norm's ops."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from te_norms.norms.dispatch import norm_backward
+from te_norms.norms.types import GradientDtypes, NormOptions
+from te_norms.runtime.checks import check_companion
+
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]  # input, residual, weight, bias
+
+
+def check_norm_arguments(x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> None:
+    shape = x.shape
+    check_companion("the norm's weight", weight, shape[-1:], x)
+    check_companion("the norm's bias", bias, shape[-1:], x)
+    check_companion("residual", residual, shape, x)
+
+
+def sum_dtype_of(x: Tensor, residual: Tensor | None) -> torch.dtype | None:
+    """The dtype of `x + residual`."""
+    if residual is None:
+        return None
+    return x.dtype if x.dtype == residual.dtype else torch.float32
+
+
+def gradient_dtype(tensor: Tensor | None) -> torch.dtype | None:
+    """The dtype of the gradient that `tensor` needs, if it needs one."""
+    return tensor.dtype if tensor is not None and tensor.requires_grad else None
+
+
+@functools.cache
+def _computed(wanted: GradientDtypes) -> GradientDtypes:
+    """The input and the residual share one gradient, unless their dtypes differ."""
+    if wanted.input is None or wanted.input == wanted.residual:
+        return wanted._replace(input=wanted.residual, residual=None)
+    return wanted
+
+
+def norm_gradients(
+    options: NormOptions,
+    wanted: GradientDtypes,
+    dy: Tensor | None,
+    dsummed: Tensor | None,
+    normalised: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor,
+    weight: Tensor | None,
+) -> Gradients:
+    """From the gradient of the output and that of the residual stream, either of which may be missing."""
+    if dy is None:
+        dx, dresidual = (None if dtype is None or dsummed is None else dsummed.to(dtype) for dtype in wanted[:2])
+        return dx, dresidual, None, None
+    computed = _computed(wanted)
+    dsummed = None if computed.input is None else dsummed
+    dx, dresidual, dweight, dbias = norm_backward(options, computed, dy, normalised, mean, rstd, weight, dsummed)
+    if dresidual is None and wanted.residual is not None:
+        dresidual = dx
+    return None if wanted.input is None else dx, dresidual, dweight, dbias
