@@ -1,0 +1,130 @@
+"""`LayerNormMLP`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_norms.activations.types import activation_named
+from te_norms.modules import parameters
+from te_norms.modules.norm_led import NormLed
+from te_norms.modules.parameters import Device, InitMethod
+from te_norms.modules.plan import Layout
+from te_norms.runtime.checks import check_size, refuse_unless_default
+
+
+class LayerNormMLP(NormLed):
+    """`fc2(activation(fc1(norm(x))))`, with every FP8 cast inside the kernel that produces its values.
+
+    Args:
+        activation: a name that `te_norms.activation` takes. A gated one doubles the rows of `fc1_weight`.
+        activation_params: `limit`, `alpha` and `glu_linear_offset`, for `"clamped_swiglu"`.
+        init_method, output_layer_init_method: fill `fc1_weight` and `fc2_weight` in place.
+        return_bias: returns `fc2_bias` for the caller to add.
+        checkpoint: runs the norm and fc1 again in backward, rather than save fc1's output.
+        save_fc1_output_in_fp8: under a recipe, saves it in MXFP8: half the memory, for a little more gradient noise.
+
+    The other arguments are those of `LayerNormLinear`.
+    """
+
+    _layout_fields = (
+        *NormLed._layout_fields,
+        "activation",
+        "activation_params",
+        "checkpoint",
+        "save_fc1_output_in_fp8",
+    )
+    fc1_weight: Tensor
+    fc1_bias: Tensor
+    fc2_weight: Tensor
+    fc2_bias: Tensor
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        eps: float = 1e-5,
+        *,
+        bias: bool = True,
+        normalization: str = "LayerNorm",
+        zero_centered_gamma: bool = False,
+        activation: str = "gelu",
+        activation_params: Mapping[str, float] | None = None,
+        init_method: InitMethod | None = None,
+        output_layer_init_method: InitMethod | None = None,
+        return_bias: bool = False,
+        return_layernorm_output: bool = False,
+        params_dtype: torch.dtype | None = None,
+        device: Device = None,
+        fuse_wgrad_accumulation: bool = False,
+        delay_wgrad_compute: bool = False,
+        checkpoint: bool = False,
+        save_fc1_output_in_fp8: bool = False,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        name: str | None = None,
+        **unsupported: object,
+    ) -> None:
+        super().__init__()
+        refuse_unless_default("LayerNormMLP", unsupported, parameters.UNSUPPORTED)
+        check_size("hidden_size", hidden_size)
+        check_size("ffn_hidden_size", ffn_hidden_size)
+        self.hidden_size, self.ffn_hidden_size, self.use_bias = hidden_size, ffn_hidden_size, bias
+        self.activation, self.activation_params = activation, activation_params
+        self.init_method, self.output_layer_init_method = init_method, output_layer_init_method
+        self.checkpoint, self.save_fc1_output_in_fp8 = checkpoint, save_fc1_output_in_fp8
+        self.return_bias, self.get_rng_state_tracker, self.name = return_bias, get_rng_state_tracker, name
+
+        fc1_size = ffn_hidden_size * (2 if activation_named(activation, activation_params).gated else 1)
+        where = parameters.factory(device, params_dtype)
+        self._add_norm(hidden_size, eps, normalization, zero_centered_gamma, return_layernorm_output, where)
+        parameters.add_parameter(self, "fc1_weight", (fc1_size, hidden_size), where)
+        parameters.add_bias(self, "fc1_bias", fc1_size, bias, where)
+        parameters.add_parameter(self, "fc2_weight", (hidden_size, ffn_hidden_size), where)
+        parameters.add_bias(self, "fc2_bias", hidden_size, bias, where)
+        self._start(2, fuse_wgrad_accumulation, delay_wgrad_compute)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        self.reset_layer_norm_parameters()
+        parameters.reset_layer(self.fc1_weight, self.fc1_bias, self.init_method, self.get_rng_state_tracker)
+        parameters.reset_layer(
+            self.fc2_weight, self.fc2_bias, self.output_layer_init_method, self.get_rng_state_tracker
+        )
+
+    def _layout(self) -> Layout:
+        if self.checkpoint and self.save_fc1_output_in_fp8:
+            raise ValueError("checkpoint=True does not save fc1's output, so save_fc1_output_in_fp8=True has no effect")
+        return (
+            super()
+            ._layout()
+            ._replace(
+                activation=activation_named(self.activation, self.activation_params),
+                recompute_hidden=self.checkpoint,
+                save_hidden_in_fp8=self.save_fc1_output_in_fp8,
+            )
+        )
+
+    def _weights(self) -> tuple[Tensor | None, ...]:
+        return self.fc1_weight, self.fc2_weight
+
+    def forward(
+        self,
+        inp: Tensor,
+        is_first_microbatch: bool | None = None,
+        *,
+        residual: Tensor | None = None,
+        return_residual: bool = False,
+    ) -> Any:
+        """Takes and returns what `LayerNormLinear.forward` does."""
+        bias1, bias2 = (self.fc1_bias, self.fc2_bias) if self.use_bias else (None, None)
+        layers = self.fc1_weight, bias1, self.fc2_weight, None if self.return_bias else bias2
+        tensors = (self._dense(inp), residual, self.layer_norm_weight, self.layer_norm_bias, *layers)
+        return self._in_order(self._run(tensors, is_first_microbatch, return_residual), bias2)
+
+    def extra_repr(self) -> str:
+        name = "" if self.name is None else f", name={self.name!r}"
+        sizes = f"hidden_size={self.hidden_size}, ffn_hidden_size={self.ffn_hidden_size}"
+        return (
+            f"{sizes}, normalization={self.normalization!r}, activation={self.activation!r}, bias={self.use_bias}{name}"
+        )

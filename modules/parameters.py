@@ -1,0 +1,107 @@
+"""Creates and initialises parameters under Transformer Engine's names and defaults."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from te_norms.runtime.checks import check_choice, check_dtype, check_size
+from te_norms.runtime.device import default_device
+
+InitMethod = Callable[[Tensor], Any]
+Device = torch.device | str | int | None
+Split = Sequence[str] | Mapping[str, int] | None
+
+# Arguments that are accepted at their default only.
+UNSUPPORTED: dict[str, object] = {
+    "ub_overlap_ag": False,
+    "ub_overlap_rs": False,
+    "ub_overlap_rs_dgrad": False,
+    "ub_bulk_dgrad": False,
+    "ub_bulk_wgrad": False,
+    "ub_name": None,
+    "symmetric_ar_type": None,
+    "seq_length": None,
+    "micro_batch_size": None,
+    "sequence_parallel": False,
+    "tp_group": None,
+    "tp_size": 1,
+    "parallel_mode": None,
+    "set_parallel_mode": False,
+    "return_layernorm_output_gathered": False,
+}
+
+
+def factory(device: Device, dtype: torch.dtype | None) -> dict[str, Any]:
+    dtype = dtype or torch.get_default_dtype()
+    check_dtype("params_dtype", dtype)
+    return {"device": default_device() if device is None else device, "dtype": dtype}
+
+
+def add_parameter(module: nn.Module, name: str, shape: Sequence[int], where: dict[str, Any]) -> None:
+    module.register_parameter(name, nn.Parameter(torch.empty(shape, **where)))
+
+
+def add_bias(module: nn.Module, name: str, size: int, wanted: bool, where: dict[str, Any]) -> None:
+    """Without a bias the attribute is an empty tensor, which TE code adds to nothing and tests with `numel`."""
+    if wanted:
+        add_parameter(module, name, (size,), where)
+    else:
+        setattr(module, name, torch.empty(0, dtype=where["dtype"], device="cpu"))
+
+
+def add_norm_parameters(module: nn.Module, size: int, normalization: str, where: dict[str, Any]) -> None:
+    check_choice("normalization", normalization, ("LayerNorm", "RMSNorm"))
+    add_parameter(module, "layer_norm_weight", (size,), where)
+    if normalization == "LayerNorm":
+        add_parameter(module, "layer_norm_bias", (size,), where)
+    else:
+        module.register_parameter("layer_norm_bias", None)
+
+
+def split_sizes(parameters_split: Split, out_features: int) -> dict[str, int]:
+    """The prefix of each part's parameter names, and its share of `out_features`."""
+    if parameters_split is None:
+        return {"": out_features}
+    if isinstance(parameters_split, str) or not parameters_split:
+        raise ValueError(f"parameters_split must be a non-empty sequence of names or a dict, got {parameters_split!r}")
+    if isinstance(parameters_split, Mapping):
+        sizes = dict(parameters_split)
+    else:
+        sizes = dict.fromkeys(parameters_split, out_features // len(parameters_split))
+    parts = {name.rstrip("_") + "_": size for name, size in sizes.items()}
+    if len(parts) != len(parameters_split):
+        raise ValueError(f"parameters_split repeats a name: {parameters_split!r}")
+    for name, size in sizes.items():
+        check_size(f"the size of part {name!r}", size)
+    if sum(parts.values()) != out_features:
+        raise ValueError(f"parameters_split gives sizes {sizes}, which do not add up to out_features={out_features}")
+    return parts
+
+
+def reset_norm(weight: Tensor | None, bias: Tensor | None, zero_centered_gamma: bool) -> None:
+    if weight is not None:
+        nn.init.constant_(weight, 0.0 if zero_centered_gamma else 1.0)
+    if bias is not None:
+        nn.init.zeros_(bias)
+
+
+def reset_layer(
+    weight: Tensor,
+    bias: Tensor | None,
+    init_method: InitMethod | None,
+    get_rng_state_tracker: Callable[[], Any] | None,
+    rng_tracker_name: str | None = None,
+) -> None:
+    rng: Any = contextlib.nullcontext()
+    if get_rng_state_tracker is not None:
+        rng = get_rng_state_tracker().fork(*([] if rng_tracker_name is None else [rng_tracker_name]))
+    with torch.no_grad(), rng:
+        if init_method is None:
+            nn.init.normal_(weight, std=0.023)
+        else:
+            init_method(weight)
+    if bias is not None:
+        nn.init.zeros_(bias)

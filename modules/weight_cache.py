@@ -1,0 +1,42 @@
+"""FP8 weights kept from the first microbatch for the others."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from te_norms.quantization.outputs import Outputs
+
+
+@functools.cache
+def _optimizer_steps() -> list[int]:
+    """Counts every optimizer's steps: a fused one changes weights without raising their version."""
+    steps = [0]
+
+    def count(*_: Any) -> None:
+        steps[0] += 1
+
+    register_optimizer_step_post_hook(count)
+    return steps
+
+
+class WeightCache:
+    def __init__(self) -> None:
+        self.clear()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return WeightCache, ()
+
+    def clear(self) -> None:
+        self.operands: list[Outputs] = []
+        self._made_from: Any = None
+
+    def entries(self, refresh: bool, scheme_text: str, parameters: Sequence[Tensor]) -> list[Outputs]:
+        """The cached operands; an empty list to fill, on `refresh` or if anything visible has changed."""
+        versions = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in parameters]
+        made_from = scheme_text, _optimizer_steps()[0], versions
+        if refresh or made_from != self._made_from:
+            self.operands, self._made_from = [], made_from
+        return self.operands

@@ -1,0 +1,3 @@
+from te_norms.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,82 @@
+"""Corrects Triton's interpreter where it disagrees with a GPU, so that the real kernels can be tested on a CPU.
+
+Its float casts round wrongly and do not saturate, and its `tl.maximum` keeps a NaN that the hardware drops.
+"""
+
+import functools
+import os
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+
+def _correct_casts(interpreter: Any, tl: Any) -> None:
+    narrow = {
+        tl.bfloat16: ml_dtypes.bfloat16,
+        tl.float8e4nv: ml_dtypes.float8_e4m3fn,
+        tl.float8e5: ml_dtypes.float8_e5m2,
+    }
+
+    def cast(_builder: Any, source: Any, target: Any, _rounding: Any = None) -> Any:
+        values, target = source.data, target.scalar
+        if source.dtype.scalar in narrow:
+            values = values.view(narrow[source.dtype.scalar]).astype(np.float32)
+        stored = interpreter._get_np_dtype(target)
+        if target not in narrow:
+            return interpreter.TensorHandle(values.astype(stored), target)
+        if target.is_fp8():
+            limit = float(ml_dtypes.finfo(narrow[target]).max)
+            values = np.clip(values, -limit, limit)
+        return interpreter.TensorHandle(values.astype(np.float32).astype(narrow[target]).view(stored), target)
+
+    interpreter.InterpreterBuilder.cast_impl = cast
+    interpreter.InterpreterBuilder.create_fp_to_fp = cast
+
+
+def _correct_scalars(interpreter: Any, tl: Any) -> None:
+    builder = interpreter.InterpreterBuilder
+    builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+    builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))  # NumPy 2.4 needs `item`
+
+    interpreter._patch_lang_tensor = patch_with_index
+
+
+def _quieten_and_hasten(interpreter: Any) -> None:
+    run_grid = interpreter.GridExecutor.__call__
+
+    def run_quietly(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with np.errstate(all="ignore"):  # kernels make infinities and NaNs on purpose
+            return run_grid(self, *args, **kwargs)
+
+    interpreter.GridExecutor.__call__ = run_quietly
+    # The launch has already patched `triton.language`; patching it again on each helper call is most of the run time.
+    interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
+    patch_language = interpreter._patch_lang
+
+    def patch_both_namespaces(_kernel: Any) -> Any:
+        import triton.language as tl
+
+        return patch_language(type("Scope", (), {"__globals__": {"tl": tl, "core": tl.core}}))
+
+    interpreter._patch_lang = patch_both_namespaces
+
+
+@functools.cache
+def enable_interpreter() -> None:
+    """Makes this process run Triton kernels on the CPU. Call it before anything imports Triton."""
+    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
+        raise RuntimeError("enable_interpreter() must run before Triton is imported")
+    os.environ["TRITON_INTERPRET"] = "1"
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    _correct_casts(interpreter, tl)
+    _correct_scalars(interpreter, tl)
+    _quieten_and_hasten(interpreter)

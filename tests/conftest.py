@@ -1,0 +1,58 @@
+"""Runs the kernels on the GPU if there is one, and otherwise in Triton's interpreter."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+if HAS_TRITON and not HAS_GPU:
+    from te_norms.testing.interpreter import enable_interpreter
+
+    enable_interpreter()
+torch.set_num_threads(1)  # the tensors are small, and the suite runs in several processes
+
+import te_norms as te  # noqa: E402
+
+settings.register_profile(
+    "ci", max_examples=12, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile(os.environ.get("TE_NORMS_PROFILE", "ci"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["torch", "kernels"])
+def device(request):
+    """Runs a test twice: on the PyTorch path on the CPU, and on the kernels."""
+    if request.param == "torch":
+        with te.use_backend("torch"):
+            yield torch.device("cpu")
+    else:
+        yield request.getfixturevalue("kernel_device")
+
+
+@pytest.fixture
+def kernel_device():
+    """Runs a test on the kernels alone."""
+    if not HAS_TRITON:
+        pytest.skip("needs Triton")
+    with te.use_backend("triton" if not HAS_GPU else "auto"):
+        yield torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture
+def default_device():
+    """Where a user's code would run: on the GPU's kernels if there is one, else on the CPU's PyTorch path."""
+    return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
