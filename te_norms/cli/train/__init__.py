@@ -4,6 +4,7 @@ import argparse
 import hashlib
 import math
 import multiprocessing
+import pickle
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from typing import TYPE_CHECKING, Any
@@ -37,6 +38,11 @@ def _checkpoints(
     return checkpoints
 
 
+def _train_pickled(job: bytes, *arguments: Any) -> Result:
+    """The pool would send the corpus through shared memory, of which a container has little."""
+    return train(pickle.loads(job), *arguments)
+
+
 def _train_all(job: Job, runs: dict[Run, "Checkpoints | None"], processes: int) -> list[Result]:
     if processes == 1:
         with joined(job.ranks):
@@ -45,7 +51,8 @@ def _train_all(job: Job, runs: dict[Run, "Checkpoints | None"], processes: int) 
     context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
     pool = ProcessPoolExecutor(processes, context, torch.set_num_threads, (threads,))
     try:
-        futures = [pool.submit(train, job, *entry, index % processes) for index, entry in enumerate(runs.items())]
+        pickled = pickle.dumps(job)
+        futures = [pool.submit(_train_pickled, pickled, *entry, i % processes) for i, entry in enumerate(runs.items())]
         return [future.result() for future in futures]
     finally:
         pool.shutdown(cancel_futures=True)

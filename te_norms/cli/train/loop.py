@@ -76,7 +76,7 @@ def take_step(model: LanguageModel, optimizer: torch.optim.Optimizer, batch: Ten
 
 def held_out_loss(model: LanguageModel, job: Job) -> float:
     te.update_scales(model)  # as a save does, so that saving changes no result
-    with torch.no_grad():
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):  # too few batches to repay more graphs
         losses = torch.stack([model(batch) for batch in job.ranks.share(job.held_out)])
     return job.ranks.mean(losses.mean()).item()
 

@@ -1,0 +1,97 @@
+"""The corpus, the model and the meters of the `train` command."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from te_norms.cli.train import corpus, meters
+from te_norms.cli.train.model import LanguageModel
+from te_norms.cli.train.settings import PRESETS
+
+CPU = torch.device("cpu")
+SIZE = PRESETS["tiny"]._replace(batch=4, context=15, steps=50)
+
+
+def write(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(data)
+
+
+def test_a_folder_gives_its_visible_text_in_order(tmp_path):
+    write(tmp_path, {"b": b"two", "a.md": b"one", "c/d": b"three", ".git/e": b"hidden", "f.png": b"\x89\0"})
+    assert corpus.read_corpus(tmp_path) == b"one\ntwo\nthree"
+
+
+def test_the_default_corpus_is_the_standard_library_alone(tmp_path, monkeypatch):
+    assert b"class JSONDecoder" in corpus.read_corpus(None)
+    write(tmp_path, {"os.py": b"library", "LICENSE.txt": b"no", "site-packages/a.py": b"no", "test/b.py": b"no"})
+    monkeypatch.setattr(corpus.sysconfig, "get_path", lambda _: str(tmp_path))
+    assert corpus.read_corpus(None) == b"library"
+
+
+@pytest.mark.parametrize(("passages", "held"), [(2, 1), (19, 1), (64, 3)])
+def test_held_out_text_is_never_trained_on(passages, held):
+    sequences = passages * SIZE.batch
+    training, held_out = corpus.split(b"".join(bytes([n]) * 16 for n in range(sequences)) + b"rest", SIZE)
+    assert held_out.shape == (held, 4, 16)
+    assert sorted(torch.cat((training, held_out.flatten(0, 1))).tolist()) == [[n] * 16 for n in range(sequences)]
+
+
+def test_a_pass_sees_each_sequence_once():
+    order = corpus.batch_order(90, SIZE, seed=0)
+    assert order.shape == (50, 4)
+    assert [sorted(seen) for seen in order.flatten()[:180].view(2, 90).tolist()] == [list(range(90))] * 2
+    assert not torch.equal(order, corpus.batch_order(90, SIZE, seed=1))
+
+
+def test_the_learning_rate_rises_then_falls_to_near_zero():
+    rates = [SIZE._replace(lr=1.0).learning_rate(step) for step in range(50)]
+    assert rates == pytest.approx([0.2, 0.4, 0.6, 0.8, 1.0] + [left / 46 for left in range(45, 0, -1)])
+
+
+def test_the_small_preset_has_over_20m_parameters():
+    model = LanguageModel(PRESETS["small"], torch.device("meta"))
+    assert sum(parameter.numel() for parameter in model.parameters()) == 21_500_928
+
+
+def plain_llama(model, tokens):
+    def norm(x, weight):
+        return F.rms_norm(x, weight.shape, 1 + weight, 1e-5)
+
+    def rotate(x):
+        angles = torch.outer(torch.arange(SIZE.context), 10_000 ** -(torch.arange(16) / 16))
+        turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles)
+        return torch.cat((turned.real, turned.imag), -1)
+
+    h = model.embedding(tokens)
+    for block in model.blocks:
+        qkv = norm(h, block.qkv.layer_norm_weight) @ block.qkv.weight.T
+        q, k, v = (part.unflatten(-1, (SIZE.heads, -1)).transpose(1, 2) for part in qkv.chunk(3, -1))
+        attended = F.scaled_dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
+        h = h + attended.transpose(1, 2).flatten(2) @ block.projection.weight.T
+        gate, up = (norm(h, block.mlp.layer_norm_weight) @ block.mlp.fc1_weight.T).chunk(2, -1)
+        h = h + (F.silu(gate) * up) @ block.mlp.fc2_weight.T
+    return model.head(norm(h, model.norm.weight))
+
+
+def test_the_model_is_a_llama():
+    model, sequences = LanguageModel(SIZE, CPU), torch.randint(256, (4, 16))
+    expected = F.cross_entropy(plain_llama(model, sequences[:, :-1]).transpose(1, 2), sequences[:, 1:])
+    loss, parameters = model(sequences), list(model.parameters())
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-3)
+    for ours, theirs in zip(*(torch.autograd.grad(value, parameters) for value in (loss, expected)), strict=True):
+        assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+def test_the_rate_leaves_out_warm_up_and_saves(monkeypatch):
+    now = 0.0
+    monkeypatch.setattr(meters.time, "perf_counter", lambda: now)
+    timer = meters.StepTimer(range(5, 25), CPU)
+    for step in range(5, 25):
+        timer.begin(step)
+        now += 100 if step < 15 else 2
+        with timer.paused():
+            now += 7
+    assert timer.rate(64) == 32
+    assert meters.StepTimer(range(10), CPU).rate(64) is None
