@@ -1,0 +1,70 @@
+"""Fills Triton's and Inductor's disk caches from several processes, before anything is timed."""
+
+import contextlib
+import dataclasses
+import multiprocessing
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from te_norms.cli.bench import timing
+from te_norms.cli.bench.plan import OURS, Entrant, Settings
+from te_norms.cli.bench.tables import TABLES
+
+_WORKER_BYTES = 5 * 2**30  # the peak of the largest contender, with its CUDA context
+Job = tuple[Settings, str, int, Entrant]
+
+
+def jobs_for(settings: Settings, tables: Sequence[str]) -> list[Job]:
+    """The contenders that compile anything, slowest first. One layer and one buffer set need the same kernels."""
+    settings = dataclasses.replace(settings, layers=1, buffer_sets=1)
+    jobs = [
+        (settings, table, index, entrant)
+        for table in tables
+        for index, row in enumerate(TABLES[table].rows(settings))
+        for entrant in row.entrants
+        if entrant.compiled or entrant.library in (OURS, "liger")
+        if not (row.graphed and table == "modules" and not settings.cases)  # its eager twin compiles the same
+    ]
+    return sorted(jobs, key=lambda job: (not job[3].compiled, -list(TABLES).index(job[1])))
+
+
+def compile_in_process() -> contextlib.AbstractContextManager[None]:
+    """Inductor would otherwise start a process for each core, in each of ours."""
+    from torch._inductor import config
+
+    return config.patch(compile_threads=1)
+
+
+def run_job(job: Job) -> bool:
+    """Whether it ran. A failure is left for the timed pass to meet again and report."""
+    settings, table, index, entrant = job
+    cell = timing.Cell(entrant)
+    with cell.catching(), warnings.catch_warnings(), compile_in_process(), timing.session(settings.device):
+        warnings.simplefilter("ignore")
+        try:
+            timing.prepare(list(TABLES[table].rows(settings))[index], entrant, settings.device)
+        finally:
+            timing.release(settings.device, [entrant])
+    return cell.error is None
+
+
+@contextlib.contextmanager
+def warming(settings: Settings, tables: Sequence[str], workers: int, limit_seconds: float) -> Iterator[None]:
+    """The workers run beside the body of the `with`, which ends when they have finished or at the limit."""
+    jobs, start = jobs_for(settings, tables), time.monotonic()
+    if settings.device.type == "cuda":
+        workers = min(workers, torch.cuda.mem_get_info(settings.device)[0] // _WORKER_BYTES)
+    workers = max(min(workers, len(jobs)), 1)
+    print(f"Compiling {len(jobs)} contenders in {workers} processes", flush=True)
+    finished: list[bool] = []
+    with multiprocessing.get_context("spawn").Pool(workers, torch.set_num_threads, (1,)) as pool:
+        results = pool.imap_unordered(run_job, jobs)
+        yield
+        with contextlib.suppress(multiprocessing.TimeoutError):
+            for _ in jobs:
+                finished.append(results.next(max(start + limit_seconds - time.monotonic(), 0)))
+    counts = f"{sum(finished)} ready, {finished.count(False)} failed, {len(jobs) - len(finished)} unfinished"
+    print(f"After {time.monotonic() - start:.0f} s: {counts}", flush=True)
