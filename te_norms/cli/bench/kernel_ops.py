@@ -146,6 +146,7 @@ def _saturated(values: Tensor, dtype: torch.dtype = E4M3) -> Tensor:
 
 def _cast(values: Tensor, recipe: str | None, scale: Tensor, dtype: torch.dtype = E4M3) -> tuple[Tensor, Tensor]:
     """The FP8 data, with the amax for delayed scaling and otherwise the inverse scales."""
+    values = values.to(DTYPE).float()
     if recipe == "delayed":
         return _saturated(values * scale, dtype), values.abs().amax()
     block = {"current": values.numel(), "rowwise": values.shape[1], "blockwise": 128, "mxfp8": 32}[str(recipe)]
@@ -180,7 +181,7 @@ def formula(op: Op, buffers: Buffers, scale: Tensor, mean: Any, rstd: Any) -> tu
     sigmoid = gate.sigmoid()
     dx = torch.cat((dy * up * sigmoid * (1 + gate * (1 - sigmoid)), dy * gate * sigmoid), -1)
     data, amax = _cast(dx, op.recipe, scale, E5M2)
-    return data, data.T.contiguous(), _saturated(gate * sigmoid * up * scale).T.contiguous(), amax
+    return data, data.T.contiguous(), _cast(gate * sigmoid * up, op.recipe, scale)[0].T.contiguous(), amax
 
 
 def torch_compile(op: Op, buffers: Buffers) -> Call:

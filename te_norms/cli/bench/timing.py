@@ -75,6 +75,18 @@ def prepare(row: Row, entrant: Entrant, device: torch.device) -> Work:
     return work
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Older garbage that is freed midway would break a capture, or be counted against a forward pass's memory."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def _seconds(call: Call, repeats: int, device: torch.device) -> float:
     synchronize(device)
     start = time.perf_counter()
@@ -99,8 +111,15 @@ class _Timer:
     def _each(self) -> list[Any]:
         return [call() for call in self.work.calls]  # held together, so that each set has its own outputs too
 
+    @_without_collection()
     def _capture(self) -> None:
         passes = 4  # spreads the gap between two replays over more calls
+        # A host sync inside a capture spoils the stream and the generator for every later row, so catch it first.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            self.run()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin()
         try:
@@ -114,6 +133,7 @@ class _Timer:
         return _seconds(self.run, self.repeats, self.device) / self.calls_per_run * 1e6
 
 
+@_without_collection()
 def _held_mib(work: Work, device: torch.device) -> float | None:
     """What a forward pass keeps for backward, beyond its inputs and outputs."""
     if work.forward is None or device.type != "cuda":
