@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from te_norms.gemm.stage import operand_specs
+from te_norms.modules.parallel.arguments import Shardable
 from te_norms.modules.plan import Layout
 from te_norms.modules.recipe_holder import RecipeHolder
 from te_norms.modules.run import Tensors, check_tensors, run_block
@@ -29,10 +30,17 @@ def _output_spec(scheme_text: str, device: torch.device) -> str:
     return encode(operand_specs(decode(scheme_text), capabilities(device))[0]._replace(swizzled=False))
 
 
-class FP8Module(RecipeHolder):
+@at_trace_time
+def _recasting_weights(layout_text: str) -> str:
+    return encode(decode(layout_text)._replace(recast_weights=True))
+
+
+class FP8Module(RecipeHolder, Shardable):
     """A module that runs as a block. Subclasses give its `Layout` and its tensors."""
 
     _layout_fields: ClassVar[tuple[str, ...]] = ()  # assigning one of these attributes changes the layout
+    return_layernorm_output_gathered = False
+    _is_fsdp_managed_module = False  # `fully_shard` sets it: the weights' memory is then freed after each forward
 
     def _start(self, gemms: int, fuse_wgrad_accumulation: bool = False, delay_wgrad_compute: bool = False) -> None:
         """Call at the end of the constructor."""
@@ -46,13 +54,32 @@ class FP8Module(RecipeHolder):
 
     def _refresh_layout(self) -> None:
         layout = self._layout()
+        if self._parallel is not None and self._parallel.column:
+            layout = layout._replace(sharding=self._parallel.sharding)
         self._gated = layout.activation is not None and layout.activation.gated
         self._layout_text = encode(layout)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if (name not in self._layout_fields and name != "_parallel") or "_layout_text" not in self.__dict__:
+            super().__setattr__(name, value)
+            return
+        previous = getattr(self, name, None)
         super().__setattr__(name, value)
-        if name in self._layout_fields and "_layout_text" in self.__dict__:
+        try:
             self._refresh_layout()
+        except Exception:
+            super().__setattr__(name, previous)
+            raise
+
+    def _check_options(self, fp8_output: bool) -> None:
+        if self._deferred is not None and torch.compiler.is_compiling():
+            raise NotImplementedError("delay_wgrad_compute=True cannot be compiled")
+        if self._deferred is not None and self._is_fsdp_managed_module:
+            raise NotImplementedError(
+                "delay_wgrad_compute=True cannot be combined with FSDP, which reduces gradients in backward"
+            )
+        if fp8_output and self._parallel is not None and self._parallel.returns_dtensors:
+            raise NotImplementedError("fp8_output=True cannot return a DTensor: leave use_local_output at True")
 
     def _run(
         self,
@@ -62,14 +89,34 @@ class FP8Module(RecipeHolder):
         quantized: QuantizedTensor | None = None,
         fp8_output: bool = False,
         fp8_grad: bool = False,
+        layout_text: str | None = None,
+        weight_parts: tuple[Tensor, ...] = (),
     ) -> tuple[Any, Tensor | None, Tensor | None]:
-        """The output, the norm's output and the residual stream. For a `quantized` input, `tensors` has its anchor."""
-        check_tensors(tensors, self._gated)
+        """The output, the norm's output and the residual stream. For a `quantized` input, `tensors` has its anchor.
+
+        `layout_text` replaces the module's own. The first weight may have been joined from `weight_parts`.
+        """
+        parallel, late_bias = self._parallel, None
+        if fp8_output or self._deferred is not None:
+            self._check_options(fp8_output)
+        if parallel is None:
+            check_tensors(tensors, self._gated)
+        else:
+            if quantized is not None and parallel.column and parallel.sequence_dim is not None:
+                tensors, quantized = (quantized.dequantize(), *tensors[1:]), None  # its scales are this rank's alone
+            tensors = parallel.local_tensors(tensors)
+            check_tensors(tensors, self._gated)
+            weight_parts = tensors[4:5] if parallel.pairs_halves else weight_parts
         accumulation = None
         if self.fuse_wgrad_accumulation and torch.is_grad_enabled():
             accumulation = accumulation_for(tensors[4::2], is_first_microbatch)
-        if self._deferred is not None and torch.compiler.is_compiling():
-            raise NotImplementedError("delay_wgrad_compute=True cannot be compiled")
+        if parallel is not None:
+            tensors, late_bias = parallel.enter(tensors)
+        layout_text = layout_text or self._layout_text
+        if self._is_fsdp_managed_module:  # no copy of a weight may outlive the forward
+            layout_text, is_first_microbatch = _recasting_weights(layout_text), None
+        else:
+            weight_parts = ()
 
         x, settings = tensors[0], self._settings()
         recipe = settings.recipe
@@ -84,14 +131,23 @@ class FP8Module(RecipeHolder):
             tensors = (quantized.dequantize(), *tensors[1:])
         cache = self._cache_for(is_first_microbatch, scheme_text)
 
-        out, norm_output, stream = run_block(
-            self._layout_text, scheme_text, settings.calibrating, compute_dtype(x), tensors, scaling,
-            return_input, given, fp8_grad, cache, accumulation, self._deferred,
+        results = run_block(
+            layout_text, scheme_text, settings.calibrating, compute_dtype(x), tensors, scaling,
+            return_input, given, fp8_grad, cache, accumulation, self._deferred, weight_parts,
         )  # fmt: skip
+        if parallel is not None:
+            results = parallel.leave(results, late_bias, self.return_layernorm_output_gathered)
         if fp8_output and scheme_text is not None:
             order = (_output_spec(scheme_text, x.device), True, torch.is_grad_enabled(), None, None)
-            out = quantize_to(order, out, out.dtype)
-        return out, norm_output, stream
+            return quantize_to(order, results[0], results[0].dtype), *results[1:]
+        return results
+
+    def _returned_bias(self, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+        if bias is None:
+            return None
+        if self._parallel is not None:
+            bias = self._parallel.returned_bias(bias)
+        return bias.to(dtype, copy=self._is_fsdp_managed_module)
 
     def backward_dw(self) -> None:
         """Computes the weight gradients of the oldest backward pass that `delay_wgrad_compute=True` put off."""

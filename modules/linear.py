@@ -9,25 +9,37 @@ from torch import Tensor
 from te_norms.modules import parameters
 from te_norms.modules.base import FP8Module, compute_dtype
 from te_norms.modules.norm_led import NormLed
+from te_norms.modules.parallel.boundary import local
+from te_norms.modules.parallel.sharding import share_of
 from te_norms.modules.parameters import Device, InitMethod, Split
 from te_norms.modules.plan import Layout
 from te_norms.quantization.tensor import QuantizedTensor
-from te_norms.runtime.checks import check_size, refuse_unless_default
+from te_norms.runtime.checks import check_choice, check_size, refuse_unless_default
 
 
 class _OneLayer(FP8Module):
     """A single GEMM whose weight and bias may be split into named parts."""
 
     init_method: InitMethod | None
-    get_rng_state_tracker: Callable[[], Any] | None
     rng_tracker_name: str | None
+    parallel_mode: str | None = None
+
+    def _set_parallel_mode(self, mode: str | None, tp_group: Any, tp_size: int, sequence_parallel: bool) -> None:
+        check_choice("parallel_mode", mode, (None, "column", "row"))
+        self.parallel_mode = mode
+        self._configure_parallelism(mode == "column", mode == "row", tp_group, tp_size, sequence_parallel)
 
     def _add_layer(
         self, in_features: int, out_features: int, bias: bool, parameters_split: Split, where: dict[str, Any]
     ) -> None:
         check_size("out_features", out_features)
-        self.in_features, self.out_features, self.use_bias = in_features, out_features, bias
         parts = parameters.split_sizes(parameters_split, out_features)
+        if self.parallel_mode == "column":
+            out_features = share_of("out_features", out_features, self.tp_size)
+            parts = {name: share_of(f"the size of {name}weight", size, self.tp_size) for name, size in parts.items()}
+        elif self.parallel_mode == "row":
+            in_features = share_of("in_features", in_features, self.tp_size)
+        self.in_features, self.out_features, self.use_bias = in_features, out_features, bias
         self.weight_names = [prefix + "weight" for prefix in parts]
         self.bias_names = [prefix + "bias" for prefix in parts]
         for name, size in zip(self.weight_names, parts.values(), strict=True):
@@ -42,18 +54,21 @@ class _OneLayer(FP8Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        dim = 1 if self.parallel_mode == "row" else 0
         for weight, bias in zip(self.weight_names, self.bias_names, strict=True):
-            tracker = self.get_rng_state_tracker, self.rng_tracker_name
-            parameters.reset_layer(getattr(self, weight), getattr(self, bias), self.init_method, *tracker)
+            layer = getattr(self, weight), getattr(self, bias)
+            self._reset_layer(*layer, self.init_method, dim, rng_tracker_name=self.rng_tracker_name)
 
-    def _joined(self, names: list[str]) -> Tensor:
-        return getattr(self, names[0]) if len(names) == 1 else torch.cat([getattr(self, name) for name in names])
-
-    def _weight_and_bias(self) -> tuple[Tensor, Tensor | None]:
-        return self._joined(self.weight_names), self._joined(self.bias_names) if self.use_bias else None
+    def _layer_tensors(self) -> tuple[Tensor, Tensor | None, tuple[Tensor, ...]]:
+        """The weight, the bias, and the weight's parts if it has several."""
+        if len(self.weight_names) == 1:
+            return getattr(self, self.weight_names[0]), getattr(self, self.bias_names[0]) if self.use_bias else None, ()
+        parts = tuple([local(getattr(self, name)) for name in self.weight_names])
+        bias = torch.cat([local(getattr(self, name)) for name in self.bias_names]) if self.use_bias else None
+        return torch.cat(parts), bias, parts
 
     def _weights(self) -> tuple[Tensor | None, ...]:
-        return (self._joined(self.weight_names),)
+        return (max((getattr(self, name) for name in self.weight_names), key=lambda part: part.requires_grad),)
 
     def extra_repr(self) -> str:
         name = "" if self.name is None else f", name={self.name!r}"
@@ -71,6 +86,9 @@ class Linear(_OneLayer):
         fuse_wgrad_accumulation: adds the weight's gradient to `weight.main_grad`.
         delay_wgrad_compute: leaves the weight's gradient until `backward_dw()`.
         save_original_input: saves the input and casts it again in backward, rather than save an FP8 copy.
+        parallel_mode: `"column"` shards `out_features` over `tp_group`, and `"row"` shards `in_features`.
+        tp_size: stands in for `tp_group` until `set_tensor_parallel_group`.
+        sequence_parallel: a column-parallel input, or a row-parallel output, is sharded along dimension 0.
     """
 
     _layout_fields = ("save_original_input",)
@@ -89,6 +107,10 @@ class Linear(_OneLayer):
         fuse_wgrad_accumulation: bool = False,
         delay_wgrad_compute: bool = False,
         save_original_input: bool = False,
+        parallel_mode: str | None = None,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        sequence_parallel: bool = False,
         get_rng_state_tracker: Callable[[], Any] | None = None,
         rng_tracker_name: str | None = None,
         name: str | None = None,
@@ -100,6 +122,7 @@ class Linear(_OneLayer):
         self.init_method, self.return_bias, self.name = init_method, return_bias, name
         self.get_rng_state_tracker, self.rng_tracker_name = get_rng_state_tracker, rng_tracker_name
         self.save_original_input = save_original_input
+        self._set_parallel_mode(parallel_mode, tp_group, tp_size, sequence_parallel)
         self._add_layer(in_features, out_features, bias, parameters_split, parameters.factory(device, params_dtype))
         self._start_layer(fuse_wgrad_accumulation, delay_wgrad_compute)
 
@@ -119,10 +142,10 @@ class Linear(_OneLayer):
         `QuantizedTensor`, and `fp8_grad` rounds the input's gradient to the recipe's gradient format.
         """
         x, quantized = (inp._anchor, inp) if isinstance(inp, QuantizedTensor) else (inp, None)
-        weight, bias = self._weight_and_bias()
+        weight, bias, parts = self._layer_tensors()
         tensors = (x, None, None, None, weight, None if self.return_bias else bias, None, None)
-        out, _, _ = self._run(tensors, is_first_microbatch, False, quantized, fp8_output, fp8_grad)
-        return (out, None if bias is None else bias.to(compute_dtype(x))) if self.return_bias else out
+        out, _, _ = self._run(tensors, is_first_microbatch, False, quantized, fp8_output, fp8_grad, None, parts)
+        return (out, self._returned_bias(bias, compute_dtype(x))) if self.return_bias else out
 
 
 class LayerNormLinear(NormLed, _OneLayer):
@@ -132,6 +155,7 @@ class LayerNormLinear(NormLed, _OneLayer):
         normalization: `"LayerNorm"` or `"RMSNorm"`.
         zero_centered_gamma: multiplies by `1 + layer_norm_weight`, which starts at zero.
         return_layernorm_output: also returns the norm's output, in high precision.
+        return_layernorm_output_gathered: with a sharded sequence, that output has every rank's tokens.
 
     The other arguments are those of `Linear`.
     """
@@ -153,6 +177,11 @@ class LayerNormLinear(NormLed, _OneLayer):
         device: Device = None,
         fuse_wgrad_accumulation: bool = False,
         delay_wgrad_compute: bool = False,
+        parallel_mode: str | None = None,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        sequence_parallel: bool = False,
+        return_layernorm_output_gathered: bool = False,
         get_rng_state_tracker: Callable[[], Any] | None = None,
         name: str | None = None,
         **unsupported: object,
@@ -162,8 +191,12 @@ class LayerNormLinear(NormLed, _OneLayer):
         check_size("in_features", in_features)
         self.init_method, self.return_bias, self.name = init_method, return_bias, name
         self.get_rng_state_tracker, self.rng_tracker_name = get_rng_state_tracker, None
+        if parallel_mode == "row":
+            raise NotImplementedError('LayerNormLinear has no parallel_mode="row": its norm needs whole rows')
+        self._set_parallel_mode(parallel_mode, tp_group, tp_size, sequence_parallel)
         where = parameters.factory(device, params_dtype)
-        self._add_norm(in_features, eps, normalization, zero_centered_gamma, return_layernorm_output, where)
+        norm = eps, normalization, zero_centered_gamma, return_layernorm_output
+        self._add_norm(in_features, *norm, where, return_layernorm_output_gathered)
         self._add_layer(in_features, out_features, bias, parameters_split, where)
         self._start_layer(fuse_wgrad_accumulation, delay_wgrad_compute)
 
@@ -186,10 +219,11 @@ class LayerNormLinear(NormLed, _OneLayer):
         `return_residual=True` returns `h = inp` without a `residual`, so that the gradient of a skip connection is
         added inside the norm's backward kernel.
         """
-        weight, bias = self._weight_and_bias()
+        weight, bias, parts = self._layer_tensors()
         norm = self.layer_norm_weight, self.layer_norm_bias
         tensors = (self._dense(inp), residual, *norm, weight, None if self.return_bias else bias, None, None)
-        results = self._run(tensors, is_first_microbatch, return_residual, None, fp8_output, fp8_grad)
-        if self.return_bias and bias is None:
-            bias = weight.new_empty(0)  # where Linear and LayerNormMLP give None, as in Transformer Engine
-        return self._in_order(results, bias)
+        results = self._run(tensors, is_first_microbatch, return_residual, None, fp8_output, fp8_grad, None, parts)
+        returned = self._in_order(results, bias)
+        if self.return_bias and bias is None:  # empty, where the other modules give None, as in Transformer Engine
+            return returned[0], torch.empty(0, dtype=returned[0].dtype, device=weight.device), *returned[2:]
+        return returned

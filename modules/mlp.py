@@ -9,6 +9,7 @@ from torch import Tensor
 from te_norms.activations.types import activation_named
 from te_norms.modules import parameters
 from te_norms.modules.norm_led import NormLed
+from te_norms.modules.parallel.sharding import share_of
 from te_norms.modules.parameters import Device, InitMethod
 from te_norms.modules.plan import Layout
 from te_norms.runtime.checks import check_size, refuse_unless_default
@@ -24,6 +25,7 @@ class LayerNormMLP(NormLed):
         return_bias: returns `fc2_bias` for the caller to add.
         checkpoint: runs the norm and fc1 again in backward, rather than save fc1's output.
         save_fc1_output_in_fp8: under a recipe, saves it in MXFP8: half the memory, for a little more gradient noise.
+        set_parallel_mode: fc1 is column-parallel over `tp_group`, and fc2 row-parallel.
 
     The other arguments are those of `LayerNormLinear`.
     """
@@ -61,6 +63,11 @@ class LayerNormMLP(NormLed):
         delay_wgrad_compute: bool = False,
         checkpoint: bool = False,
         save_fc1_output_in_fp8: bool = False,
+        set_parallel_mode: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        sequence_parallel: bool = False,
+        return_layernorm_output_gathered: bool = False,
         get_rng_state_tracker: Callable[[], Any] | None = None,
         name: str | None = None,
         **unsupported: object,
@@ -74,23 +81,25 @@ class LayerNormMLP(NormLed):
         self.init_method, self.output_layer_init_method = init_method, output_layer_init_method
         self.checkpoint, self.save_fc1_output_in_fp8 = checkpoint, save_fc1_output_in_fp8
         self.return_bias, self.get_rng_state_tracker, self.name = return_bias, get_rng_state_tracker, name
+        self.set_parallel_mode = set_parallel_mode
+        self._configure_parallelism(set_parallel_mode, set_parallel_mode, tp_group, tp_size, sequence_parallel)
 
-        fc1_size = ffn_hidden_size * (2 if activation_named(activation, activation_params).gated else 1)
+        self.size_per_partition = share_of("ffn_hidden_size", ffn_hidden_size, self.tp_size)
+        fc1_size = self.size_per_partition * (2 if activation_named(activation, activation_params).gated else 1)
         where = parameters.factory(device, params_dtype)
-        self._add_norm(hidden_size, eps, normalization, zero_centered_gamma, return_layernorm_output, where)
+        norm = eps, normalization, zero_centered_gamma, return_layernorm_output
+        self._add_norm(hidden_size, *norm, where, return_layernorm_output_gathered)
         parameters.add_parameter(self, "fc1_weight", (fc1_size, hidden_size), where)
         parameters.add_bias(self, "fc1_bias", fc1_size, bias, where)
-        parameters.add_parameter(self, "fc2_weight", (hidden_size, ffn_hidden_size), where)
+        parameters.add_parameter(self, "fc2_weight", (hidden_size, self.size_per_partition), where)
         parameters.add_bias(self, "fc2_bias", hidden_size, bias, where)
         self._start(2, fuse_wgrad_accumulation, delay_wgrad_compute)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         self.reset_layer_norm_parameters()
-        parameters.reset_layer(self.fc1_weight, self.fc1_bias, self.init_method, self.get_rng_state_tracker)
-        parameters.reset_layer(
-            self.fc2_weight, self.fc2_bias, self.output_layer_init_method, self.get_rng_state_tracker
-        )
+        self._reset_layer(self.fc1_weight, self.fc1_bias, self.init_method, 0, halves=2 if self._gated else 1)
+        self._reset_layer(self.fc2_weight, self.fc2_bias, self.output_layer_init_method, 1)
 
     def _layout(self) -> Layout:
         if self.checkpoint and self.save_fc1_output_in_fp8:

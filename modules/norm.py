@@ -13,7 +13,7 @@ from te_norms.modules.state_dict import drop_empty_extra_state
 from te_norms.norms.functional import layer_norm, rms_norm
 from te_norms.quantization.quantizers import Quantizer
 from te_norms.quantization.tensor import QuantizedTensor
-from te_norms.runtime.checks import check_choice, check_eps, check_float_tensor, check_size
+from te_norms.runtime.checks import check_choice, check_eps, check_size
 
 
 def _one_of(**given: Any) -> Any:
@@ -93,7 +93,8 @@ class _Norm(nn.Module):
     ) -> Any:
         """Returns `y`, or `(y, h)` with `h = input + residual`. `y` has `torch.autocast`'s dtype, else the input's."""
         x = input.dequantize() if isinstance(input, QuantizedTensor) else input
-        check_float_tensor("input", x)
+        if not isinstance(x, Tensor):
+            raise TypeError(f"input must be a tensor, got {type(x).__name__}")
         norm: Callable[..., Any]
         norm, affine = (layer_norm, (self.weight, self.bias)) if self._centered else (rms_norm, (self.weight,))
         return norm(

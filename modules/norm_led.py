@@ -26,7 +26,11 @@ class NormLed(FP8Module):
         zero_centered_gamma: bool,
         return_output: bool,
         where: dict[str, Any],
+        gather_output: bool = False,
     ) -> None:
+        if gather_output and not return_output:
+            raise ValueError("return_layernorm_output_gathered=True needs return_layernorm_output=True")
+        self.return_layernorm_output_gathered = gather_output
         self.eps, self.normalization = eps, normalization
         self.zero_centered_gamma, self.return_layernorm_output = zero_centered_gamma, return_output
         parameters.add_norm_parameters(self, size, normalization, where)
@@ -45,7 +49,7 @@ class NormLed(FP8Module):
 
     def _in_order(self, results: tuple[Any, Tensor | None, Tensor | None], bias: Tensor | None) -> Any:
         out, norm_output, stream = results
-        extras = [] if not self.return_bias else [None if bias is None else bias.to(out.dtype)]
+        extras = [] if not self.return_bias else [self._returned_bias(bias, out.dtype)]
         if norm_output is not None:
             extras.append(norm_output)
         if stream is not None:

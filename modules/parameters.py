@@ -25,12 +25,6 @@ UNSUPPORTED: dict[str, object] = {
     "symmetric_ar_type": None,
     "seq_length": None,
     "micro_batch_size": None,
-    "sequence_parallel": False,
-    "tp_group": None,
-    "tp_size": 1,
-    "parallel_mode": None,
-    "set_parallel_mode": False,
-    "return_layernorm_output_gathered": False,
 }
 
 
@@ -88,6 +82,10 @@ def reset_norm(weight: Tensor | None, bias: Tensor | None, zero_centered_gamma: 
         nn.init.zeros_(bias)
 
 
+def default_init(weight: Tensor) -> None:
+    nn.init.normal_(weight, std=0.023)
+
+
 def reset_layer(
     weight: Tensor,
     bias: Tensor | None,
@@ -99,9 +97,6 @@ def reset_layer(
     if get_rng_state_tracker is not None:
         rng = get_rng_state_tracker().fork(*([] if rng_tracker_name is None else [rng_tracker_name]))
     with torch.no_grad(), rng:
-        if init_method is None:
-            nn.init.normal_(weight, std=0.023)
-        else:
-            init_method(weight)
+        (init_method or default_init)(weight)
     if bias is not None:
         nn.init.zeros_(bias)

@@ -7,6 +7,7 @@ import torch
 
 from te_norms.activations.types import Activation
 from te_norms.gemm.stage import LinearPlan, Needs, plan_linear
+from te_norms.modules.parallel.sharding import Sharding
 from te_norms.norms.types import GradientDtypes, NormOptions
 from te_norms.quantization.scheme import Scheme
 from te_norms.quantization.spec import Spec
@@ -28,6 +29,7 @@ class Layout(NamedTuple):
     save_hidden_in_fp8: bool = False
     recast_weights: bool = False  # backward transposes the weights itself, so that no copy of them is held
     sm_margin: int = 0
+    sharding: Sharding | None = None  # only if the first GEMM is column-parallel
 
 
 class Plan(NamedTuple):
@@ -37,6 +39,7 @@ class Plan(NamedTuple):
     norm_gradients: GradientDtypes
     first_has_gradients: bool
     input_gradient_spec: Spec | None  # the first GEMM's input gradient is rounded through this
+    gathers: Sharding | None  # the first GEMM takes the tokens of all these ranks
 
 
 def _unset_of(unset: tuple[bool, ...], gemm: int) -> tuple[bool, bool, bool]:
@@ -63,6 +66,10 @@ def plan_block(
     # Delayed scaling casts a fused result straight from fp32, as Transformer Engine does.
     fused_dtype = torch.float32 if scheme is not None and scheme.delayed else dtype
     replay_weight = layout.recast_weights and not caches_weights
+    gathers = layout.sharding if layout.sharding is not None and layout.sharding.sequence_dim is not None else None
+    saves_source = (
+        layout.norm is not None or gathers is not None or (layout.save_original_input and not input_spec_text)
+    )
 
     first_needs = Needs(any(gradients[:4]), gradients[4], gradients[5])
     first = plan_linear(
@@ -73,12 +80,14 @@ def plan_block(
         _unset_of(unset, 0),
         input_dtype=torch.float32 if layout.norm is None else dtype if layout.return_norm_output else fused_dtype,
         gradient_dtype=fused_dtype if layout.activation else torch.float32,
-        replay_input=layout.norm is not None or (layout.save_original_input and input_spec_text is None),
+        replay_input=saves_source,
         replay_weight=replay_weight,
         input_spec=decode(input_spec_text) if input_spec_text else None,
     )
     if layout.return_norm_output:
         first = first._replace(input=first.input._replace(dense=True))
+    if gathers is not None:  # so that backward need not agree on the scale again
+        first = first._replace(input=first.input._replace(keep_scale=True))
     second = None
     if layout.activation is not None:
         needs = Needs(any(first_needs), gradients[6], gradients[7])
@@ -92,4 +101,4 @@ def plan_block(
 
     rounding = first.gradient.spec if fp8_grad else None
     norm_gradients = GradientDtypes._make((*gradients[:4], layout.sm_margin))
-    return Plan(layout, first, second, norm_gradients, any(first_needs), rounding)
+    return Plan(layout, first, second, norm_gradients, any(first_needs), rounding, gathers)

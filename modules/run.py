@@ -103,6 +103,7 @@ def run_block(
     weight_cache: list[Outputs] | None,
     accumulation: Accumulation | None,
     deferred: list[Callable[[], None]] | None,
+    weight_parts: tuple[Tensor, ...] = (),
 ) -> tuple[Any, ...]:
     """The output, the norm's output and the residual stream. A `weight_cache` is filled if it is empty."""
     training = torch.is_grad_enabled()
@@ -122,4 +123,4 @@ def run_block(
     operand = None if quantized_input is None else _quantized_operand(*quantized_input, plan)
     cached = None if weight_cache is None else _cached_weights(weight_cache, plan, tensors, slots)
     state = scaling if isinstance(scaling, ScalingState) else None
-    return Block.apply(Call(plan, slots, state, return_input, operand, cached, delivery), *tensors)
+    return Block.apply(Call(plan, slots, state, return_input, operand, cached, delivery, weight_parts), *tensors)

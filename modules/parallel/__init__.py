@@ -1,0 +1,1 @@
+"""Tensor and sequence parallelism. Only `styles` imports `torch.distributed.tensor`, which is slow."""
