@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import settings
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -16,11 +16,24 @@ if HAS_TRITON and not HAS_GPU:
 torch.set_num_threads(1)  # the tensors are small, and the suite runs in several processes
 
 import te_norms as te  # noqa: E402
+from te_norms.testing.runner import PROFILES, hypothesis_settings  # noqa: E402
 
-settings.register_profile(
-    "ci", max_examples=12, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile(os.environ.get("TE_NORMS_PROFILE", "ci"))
+PROFILE_NAME = os.environ.get("TE_NORMS_PROFILE", "ci")
+if PROFILE_NAME not in PROFILES:
+    raise pytest.UsageError(f"TE_NORMS_PROFILE must be one of {', '.join(PROFILES)}, got {PROFILE_NAME!r}")
+PROFILE = PROFILES[PROFILE_NAME]
+SEED = int(os.environ.get("TE_NORMS_SEED", "0"))
+
+# For tests that use `@given` themselves.
+settings.register_profile("te_norms", hypothesis_settings(max_examples=max(12, PROFILE.examples), derandomize=True))
+settings.load_profile("te_norms")
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.stats.get("passed", [])
+    counts = [count for report in reports for name, count in report.user_properties if name == "examples"]
+    if counts:
+        terminalreporter.write_line(f"{sum(counts)} examples passed in {len(counts)} cases (profile {PROFILE_NAME})")
 
 
 def pytest_runtest_setup(item):

@@ -1,0 +1,10 @@
+"""The core properties. `te-norms check` and the test suite both run this list."""
+
+from te_norms.testing.properties import activations, norms, quantizers, stages
+from te_norms.testing.runner import Case, Profile
+
+CASES = [*quantizers.CASES, *norms.CASES, *activations.CASES, *stages.CASES]
+
+
+def cases_in(profile: Profile) -> list[Case]:
+    return [case for case in CASES if case.quick or profile.every_case]

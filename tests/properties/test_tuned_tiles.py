@@ -1,0 +1,87 @@
+"""Every launch shape that ships. Triton 3.8 miscompiled a transposed store in some launch shapes only."""
+
+import pytest
+import torch
+
+from te_norms.activations.dispatch import activation_backward, activation_forward
+from te_norms.activations.types import ACTIVATIONS
+from te_norms.norms.dispatch import norm_replay
+from te_norms.norms.types import NormOptions
+from te_norms.quantization import spec as specs
+from te_norms.quantization.cast import cast
+from te_norms.quantization.formats import E4M3
+from te_norms.quantization.outputs import Request
+from te_norms.runtime.tuned import ROW_TILES, TILES
+from te_norms.testing.memory import GuardedMemory
+from te_norms.testing.properties.casting import Delayed, assert_outputs
+from tests.properties.helpers import BF16, randn
+from tests.properties.test_hard_shapes import check_norm
+
+DENSE = Request(BF16, dense=True)
+_SCALINGS = {
+    "": (specs.TENSOR, "exact"),
+    "_lines": (specs.ROW, "exact"),
+    "_32": (specs.MX_BLOCK, "ceil"),
+    "_128": (specs.BLOCK_1D, "pow2"),
+}
+TRANSPOSING = {
+    direction + suffix: Request(BF16, False, specs.Spec(E4M3, *scaling), direction == "both", True, 128)
+    for direction in ("columns", "both")
+    for suffix, scaling in _SCALINGS.items()
+} | {"squares": Request(BF16, False, specs.Spec(E4M3, specs.BLOCK_2D, "pow2"), True, True, 128)}
+
+
+def _norm_replay(request, x, slot):
+    rstd = torch.linspace(0.5, 2, len(x), device=x.device)
+    return [norm_replay(NormOptions(False, 1e-5), request, x, None, rstd, x[0], None, slot.scale)]
+
+
+def _forward(name):
+    return lambda request, x, slot: [activation_forward(ACTIVATIONS[name], request, x, None, None, slot.scale, None)]
+
+
+def _backward(name):
+    def run(request, x, slot):
+        act, replay = ACTIVATIONS[name], request._replace(rowwise=False)
+        dy = x[:, : x.shape[1] // (1 + act.gated)].flip(0)
+        return activation_backward(act, request, replay, dy, x, None, None, slot.scale, slot.scale, None)
+
+    return run
+
+
+# Each gives its result, and in backward also the forward's result, transposed.
+FAMILIES = {
+    "cast": lambda request, x, slot: [cast(request, x, slot.scale, None)],
+    "norm_replay": _norm_replay,
+    "activation": _forward("gelu"),
+    "gated": _forward("swiglu"),
+    "activation_backward": _backward("gelu"),
+    "gated_backward": _backward("swiglu"),
+}
+
+
+def test_every_entry_that_transposes_is_covered():
+    assert set(TILES) <= set(FAMILIES)
+    kinds = {kind for table in TILES.values() for kind in table}
+    assert {kind for kind in kinds if not kind.startswith(("plain", "measure", "rows"))} <= set(TRANSPOSING)
+
+
+@pytest.mark.parametrize("kind", TRANSPOSING)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_transposed_bytes(kernel_device, family, kind):
+    request = TRANSPOSING[kind]
+    x = randn(*((528, 1280) if kernel_device.type == "cuda" else (48, 256)), device=kernel_device)
+    slot = Delayed(torch.full((1,), 30.0, device=kernel_device) if request.spec.block == specs.TENSOR else None)
+    with GuardedMemory():
+        results = FAMILIES[family](request, x, slot), FAMILIES[family](DENSE, x, Delayed())
+    for out, plain, asked in zip(*results, (request, request._replace(rowwise=False)), strict=False):
+        assert_outputs(out, plain.dense, asked, slot)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "width", sorted({width for kinds in ROW_TILES.values() for table in kinds.values() for width in table})
+)
+def test_each_tuned_width(kernel_device, width):
+    """With more rows than the backward kernel has programs."""
+    check_norm(randn(2**22 // width // 16 * 16 + 304, width, device=kernel_device), False)
