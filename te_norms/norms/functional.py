@@ -1,7 +1,6 @@
 """`rms_norm` and `layer_norm`."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,22 +8,22 @@ import torch
 from torch import Tensor
 
 from te_norms.norms.dispatch import norm_forward
-from te_norms.norms.stage import check_norm_arguments, gradient_dtype, norm_gradients, sum_dtype_of
-from te_norms.norms.types import GradientDtypes, NormOptions
+from te_norms.norms.stage import (
+    check_norm_arguments,
+    check_sm_margin,
+    check_weight_offset,
+    gradient_dtype,
+    norm_gradients,
+    norm_options,
+    sum_dtype_of,
+)
+from te_norms.norms.types import GradientDtypes, NormOptions, NormResult
 from te_norms.quantization.outputs import Request
 from te_norms.quantization.quantizers import Order, Quantizer, order_for, request_for, wrap_result
 from te_norms.quantization.tensor import anchor_and_parts, mark_constant
-from te_norms.runtime.checks import (
-    check_choice,
-    check_companion,
-    check_dtype,
-    check_eps,
-    check_float_tensor,
-    check_input,
-)
+from te_norms.runtime.checks import check_companion, check_dtype, check_float_tensor, check_input
+from te_norms.runtime.dtensor import TokenShards, is_dtensor
 from te_norms.runtime.ops import graph_entry, refuse_double_backward
-
-CASTING_MODES = {"fp32": "fp32", "gemma": "fp32", "llama": "llama", "none": "none"}
 
 
 class _Plan(NamedTuple):
@@ -51,25 +50,28 @@ def _plan(
     return_stats: bool,
     sm_margin: int,
 ) -> _Plan:
-    check_eps(eps)
-    check_choice("casting_mode", casting_mode, tuple(CASTING_MODES))
+    options = norm_options(centered, eps, weight_offset, casting_mode, x_dtype)
     check_dtype("out_dtype", out_dtype)
     check_dtype("residual_dtype", sum_dtype or x_dtype)
-    if not math.isfinite(weight_offset):
-        raise ValueError(f"weight_offset must be finite, got {weight_offset}")
-    if sm_margin < 0:
-        raise ValueError(f"sm_margin must not be negative, got {sm_margin}")
+    check_sm_margin(sm_margin)
     if keep_dense and usage[0] is None:
         raise ValueError("keep_high_precision=True needs a quantizer")
-    mode = CASTING_MODES[casting_mode]
-    options = NormOptions(centered, eps, weight_offset, mode, torch.float32 if mode == "fp32" else x_dtype)
     request = request_for(*usage, out_dtype, keep_dense)
     return _Plan(options, request, sum_dtype, return_residual and sum_dtype is None, return_stats, sm_margin)
 
 
-class _Norm(torch.autograd.Function):
-    """Returns the five `anchor_and_parts`, then mean, rstd and the residual stream."""
+def _forward(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, plan: _Plan, order: Order
+) -> tuple[tuple[Any, ...], NormResult]:
+    """The five `anchor_and_parts`, mean, rstd and the residual stream; then all that the stage gave."""
+    out, summed, mean, rstd = result = norm_forward(
+        plan.options, plan.request, plan.sum_dtype, x, residual, weight, bias, *order[3:]
+    )
+    stats = (mean, rstd) if plan.return_stats else (None, None)
+    return (*anchor_and_parts(out, x.shape, plan.request.dtype, x), *stats, x if plan.return_input else summed), result
 
+
+class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -80,19 +82,14 @@ class _Norm(torch.autograd.Function):
         plan: _Plan,
         order: Order,
     ) -> tuple[Any, ...]:
-        out, summed, mean, rstd = norm_forward(
-            plan.options, plan.request, plan.sum_dtype, x, residual, weight, bias, *order[3:]
-        )
-        results = anchor_and_parts(out, x.shape, plan.request.dtype, x) + (
-            (mean, rstd) if plan.return_stats else (None, None)
-        )
+        results, (_, summed, mean, rstd) = _forward(x, residual, weight, bias, plan, order)
         if plan.return_stats or order[0] is not None:
-            mark_constant(ctx, *results[1:])
+            mark_constant(ctx, *results[1:7])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x if summed is None else summed, mean, rstd, weight)
         ctx.options = plan.options
         ctx.wanted = GradientDtypes._make((*map(gradient_dtype, (x, residual, weight, bias)), plan.sm_margin))
-        return (*results, x if plan.return_input else summed)
+        return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -119,7 +116,9 @@ def _apply(
     # The conversions turn Dynamo's symbolic numbers back into constants.
     numbers = float(eps), float(weight_offset)
     plan = _plan(centered, *numbers, casting_mode, x.dtype, out_dtype, sum_dtype, order[:3], *flags, int(sm_margin))
-    return _Norm.apply(x, residual, weight, bias, plan, order)
+    if torch.is_grad_enabled():
+        return _Norm.apply(x, residual, weight, bias, plan, order)
+    return _forward(x, residual, weight, bias, plan, order)[0]
 
 
 def _normalized_dims(
@@ -154,6 +153,14 @@ def _norm(
     return_stats: bool,
     sm_margin: int,
 ) -> Any:
+    if is_dtensor(x):
+        shards = TokenShards(x, _normalized_dims(x, normalized_shape, weight, bias), quantizer)
+        local = _norm(
+            centered, shards.local(x), shards.parameter(weight), shards.parameter(bias, "the bias"), eps,
+            normalized_shape, shards.local(residual, "residual"), return_residual, weight_offset, casting_mode, None,
+            out_dtype, residual_dtype, keep_high_precision, return_stats, sm_margin,
+        )  # fmt: skip
+        return shards.wrap(local)
     check_float_tensor("input", x)
     shape, dims = x.shape, _normalized_dims(x, normalized_shape, weight, bias)
     if dims > 1:
@@ -171,8 +178,7 @@ def _norm(
         )
     check_input(x)
     check_norm_arguments(x, residual, weight, bias)
-    if weight is None and weight_offset != 0:
-        raise ValueError(f"weight_offset={weight_offset} needs a weight")
+    check_weight_offset(weight, weight_offset)
     has_stream = return_residual or residual is not None
     if residual_dtype is not None and not has_stream:
         raise ValueError("residual_dtype needs a residual or return_residual=True")

@@ -1,15 +1,40 @@
 """What every Function that starts with a norm does around the norm's ops."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
 
 from te_norms.norms.dispatch import norm_backward
 from te_norms.norms.types import GradientDtypes, NormOptions
-from te_norms.runtime.checks import check_companion
+from te_norms.runtime.checks import check_choice, check_companion, check_eps
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]  # input, residual, weight, bias
+CASTING_MODES = {"fp32": "fp32", "gemma": "fp32", "llama": "llama", "none": "none"}
+
+
+@functools.lru_cache(maxsize=1024)
+def norm_options(
+    centered: bool, eps: float, weight_offset: float, casting_mode: str, dtype: torch.dtype
+) -> NormOptions:
+    """Checked options for an input of `dtype`."""
+    check_eps(eps)
+    check_choice("casting_mode", casting_mode, tuple(CASTING_MODES))
+    if not math.isfinite(weight_offset):
+        raise ValueError(f"weight_offset must be finite, got {weight_offset}")
+    mode = CASTING_MODES[casting_mode]
+    return NormOptions(centered, eps, weight_offset, mode, torch.float32 if mode == "fp32" else dtype)
+
+
+def check_weight_offset(weight: Tensor | None, weight_offset: float) -> None:
+    if weight is None and weight_offset != 0:
+        raise ValueError(f"weight_offset={weight_offset} needs a weight")
+
+
+def check_sm_margin(sm_margin: int) -> None:
+    if sm_margin < 0:
+        raise ValueError(f"sm_margin must not be negative, got {sm_margin}")
 
 
 def check_norm_arguments(x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> None:
