@@ -1,0 +1,124 @@
+"""`fused_add_rms_norm_`: the residual add and RMSNorm, written over their inputs."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_norms.norms.dispatch import write_norm
+from te_norms.norms.overlap import overlap, overlaps_itself
+from te_norms.norms.stage import check_norm_arguments, check_weight_offset, norm_options
+from te_norms.norms.types import NormResult
+from te_norms.quantization.outputs import Outputs, allocate
+from te_norms.quantization.quantizers import Order, Quantizer, order_for, request_for, wrap_result
+from te_norms.quantization.tensor import Parts
+from te_norms.runtime.checks import check_float_tensor, check_input
+from te_norms.runtime.ops import dispatch_modes, graph_entry
+from te_norms.runtime.options import decode, encode
+from te_norms.runtime.shapes import as_matrix, row_count
+
+# A tile of narrower rows can have fewer elements than threads, and one warp could then read what another has written.
+_MIN_DIRECT_WIDTH = 32
+
+
+def _refuse_overlap(x: Tensor, residual: Tensor, weight: Tensor | None) -> None:
+    for name, target in (("the input", x), ("residual", residual)):
+        if overlaps_itself(target):
+            raise ValueError(f"{name} has elements that share memory (strides {target.stride()}): clone it first")
+        if weight is not None and overlap(target, weight):
+            raise ValueError(f"{name} shares memory with the weight, and is about to be overwritten")
+    if overlap(x, residual):
+        raise ValueError("the input and residual share memory, and each is about to be overwritten")
+
+
+def _writable_rows(x: Tensor) -> Tensor | None:
+    """`x` as a kernel can write it, if it can."""
+    if x.shape[-1] < _MIN_DIRECT_WIDTH:
+        return None
+    if x.is_contiguous():
+        return x
+    leading = [(size, stride) for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
+    even = all(outer[1] == size * stride for outer, (size, stride) in itertools.pairwise(leading))
+    return as_matrix(x) if even and x.stride(-1) == 1 else None
+
+
+def _overwrite(
+    options: str,
+    request: str,
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    scale: Tensor | None,
+    amax: Tensor | None,
+    data: Tensor | None,
+    scale_inv: Tensor | None,
+    data_t: Tensor | None,
+    scale_inv_t: Tensor | None,
+) -> None:
+    if x.is_meta:
+        return
+    if x.numel():
+        _refuse_overlap(x, residual, weight)
+    x_rows, residual_rows = _writable_rows(x), _writable_rows(residual)
+    dense = x.new_empty(x.shape) if x_rows is None else x_rows
+    summed = residual.new_empty(x.shape) if residual_rows is None else residual_rows
+    rstd = torch.empty(row_count(x), dtype=torch.float32, device=x.device)
+    result = NormResult(Outputs(dense, data, scale_inv, data_t, scale_inv_t), summed, None, rstd)
+    write_norm(decode(options), decode(request), x, residual, weight, None, result, scale, amax)
+    if x_rows is None:
+        x.copy_(dense)
+    if residual_rows is None:
+        residual.copy_(summed)
+
+
+# The FP8 buffers are arguments, because a traced op that mutates cannot return optional tensors.
+_MUTATED = ("x", "residual", "amax", "data", "scale_inv", "data_t", "scale_inv_t")
+_registered = torch.library.custom_op("te_norms::fused_add_rms_norm_", _overwrite, mutates_args=_MUTATED)
+
+
+@graph_entry
+def _apply(
+    x: Tensor, residual: Tensor, weight: Tensor | None, order: Order, eps: float, offset: float, casting_mode: str
+) -> Parts:
+    options = norm_options(False, float(eps), float(offset), casting_mode, x.dtype)
+    request = request_for(*order[:3], x.dtype, True)
+    parts: Any = (None,) * 4 if order[0] is None else allocate(request._replace(dense=False), x.shape, x.device)[1:5]
+    arguments = (encode(options), encode(request), x, residual, weight, *order[3:], *parts)
+    if dispatch_modes():
+        _registered(*arguments)
+    else:
+        _overwrite(*arguments)
+        torch.autograd.graph.increment_version((x, residual))  # so that a backward that saved either one fails
+    return parts
+
+
+def fused_add_rms_norm_(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-5,
+    *,
+    weight_offset: float = 0.0,
+    casting_mode: str = "fp32",
+    quantizer: Quantizer | None = None,
+) -> tuple[Any, Tensor]:
+    """Adds `x` to `residual`, then overwrites `x` with the RMSNorm of that sum. For inference: it has no gradient.
+
+    Returns `(x, residual)`; with a `quantizer`, the first is a `QuantizedTensor` whose `high_precision` is `x`.
+    The two may be any views that share no memory, and may differ in dtype. The keywords are those of `rms_norm`.
+    """
+    check_input(x)
+    check_float_tensor("residual", residual)
+    check_norm_arguments(x, residual, weight, None)
+    check_weight_offset(weight, weight_offset)
+    if torch.is_grad_enabled():
+        for name, tensor in (("input", x), ("residual", residual), ("weight", weight)):
+            if tensor is not None and tensor.requires_grad:
+                raise RuntimeError(
+                    f"fused_add_rms_norm_ has no gradient, but its {name} requires one: "
+                    "call it under torch.no_grad(), or train with rms_norm(x, weight, residual=residual)"
+                )
+    order = order_for(quantizer, x)
+    parts = _apply(x, residual, weight, order, eps, weight_offset, casting_mode)
+    return wrap_result(order, (x, *parts), True), residual
