@@ -8,7 +8,8 @@ from torch import nn
 from te_norms.modules.base import FP8Module
 from te_norms.quantization.autocast import HIGH_PRECISION, Settings, starts_step
 from te_norms.quantization.delayed import ScalingState
-from te_norms.quantization.delayed_update import update, update_after_backward, update_traced
+from te_norms.quantization.delayed_ops import group_key, scales_of, start_step, update_now
+from te_norms.quantization.delayed_update import update, update_after_backward
 from te_norms.quantization.recipes import Recipe, as_recipe
 
 
@@ -19,25 +20,31 @@ def fp8_modules(model: nn.Module) -> list[FP8Module]:
 
 
 class _UpdateBeforeForward:
-    def __init__(self, states: list[ScalingState], recipe: Recipe) -> None:
-        self.states, self.recipe = states, recipe
+    def __init__(self, states: list[ScalingState], settings: Settings) -> None:
+        self.states, self.settings = states, settings
 
     def __call__(self, _module: nn.Module, _args: Any) -> None:
-        if not starts_step():
+        recipe, group = self.settings.recipe, self.settings.group
+        if recipe is None or not starts_step():
             return
-        states = [state for state in self.states if state.allocated and state.rule is not None]
-        if states and torch.compiler.is_compiling():
-            update_traced(states, True)
-        elif states:
-            update_after_backward(states, self.recipe._rule, states[0].group)
+        if not torch.compiler.is_compiling():
+            if any(state.allocated for state in self.states):
+                update_after_backward(self.states, recipe._rule, group)
+        elif scales := scales_of(self.states):
+            start_step(scales, recipe._rule_key, group_key(group), torch.is_grad_enabled())
 
 
-def _add_update_hook(model: nn.Module, recipe: Recipe) -> None:
+def update_hooks(model: nn.Module) -> list[_UpdateBeforeForward]:
+    hooks = [hook for module in model.modules() for hook in module._forward_pre_hooks.values()]
+    return [hook for hook in hooks if isinstance(hook, _UpdateBeforeForward)]
+
+
+def _add_update_hook(model: nn.Module, settings: Settings) -> None:
     if type(model).forward is nn.Module.forward:  # a container such as ModuleList is never called
         for child in model.children():
-            _add_update_hook(child, recipe)
+            _add_update_hook(child, settings)
     elif states := [module._scaling for module in fp8_modules(model)]:
-        model.register_forward_pre_hook(_UpdateBeforeForward(states, recipe))
+        model.register_forward_pre_hook(_UpdateBeforeForward(states, settings))
 
 
 def set_recipe(model: nn.Module, recipe: Recipe | str | None, *, amax_reduction_group: Any = None) -> None:
@@ -56,7 +63,7 @@ def set_recipe(model: nn.Module, recipe: Recipe | str | None, *, amax_reduction_
     for module in modules:
         module._bind(settings)
     if settings.recipe is not None and settings.recipe._rule is not None:
-        _add_update_hook(model, settings.recipe)
+        _add_update_hook(model, settings)
 
 
 def update_scales(model: nn.Module) -> None:
@@ -64,5 +71,5 @@ def update_scales(model: nn.Module) -> None:
     states = [module._scaling for module in fp8_modules(model)]
     if not torch.compiler.is_compiling():
         update(states, after_backward_only=False)
-    elif ready := [state for state in states if state.allocated and state.rule is not None]:
-        update_traced(ready, False)
+    else:
+        update_now(scales_of(states))

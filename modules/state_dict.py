@@ -19,9 +19,7 @@ class ScalingStateInDict(nn.Module):
         return next(self.parameters()).device
 
     def _saves_scaling_state(self) -> bool:
-        state = self._scaling
-        # A compiled forward cannot set `in_use`, but it leaves amaxes behind.
-        return state.allocated and (state.in_use or bool(state.scale.any() | state.pending().any()))
+        return self._scaling.allocated and self._scaling.in_use
 
     # torch.distributed.checkpoint looks for these two methods.
     def get_extra_state(self) -> Tensor | None:
@@ -52,7 +50,7 @@ class ScalingStateInDict(nn.Module):
         state = self._scaling
         if saved is not None:
             device = self._device()
-            if state.rule is not None and state.rule.history_len != saved.history.shape[1]:
+            if not state.in_use:  # a rule that it was only readied for
                 state.rule = None
             state.install(*saved, torch.device("cpu") if device.type == "meta" else device)
             state.in_use = state.backward_seen = True

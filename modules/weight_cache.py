@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from te_norms.quantization.delayed import capturing
 from te_norms.quantization.outputs import Outputs
 
 
@@ -36,7 +37,8 @@ class WeightCache:
     def entries(self, refresh: bool, scheme_text: str, parameters: Sequence[Tensor]) -> list[Outputs]:
         """The cached operands; an empty list to fill, on `refresh` or if anything visible has changed."""
         versions = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in parameters]
-        made_from = scheme_text, _optimizer_steps()[0], versions
+        # A captured graph must fill the cache that it reads, and what it fills holds nothing until a replay.
+        made_from = scheme_text, _optimizer_steps()[0], versions, capturing(parameters[0])
         if refresh or made_from != self._made_from:
             self.operands, self._made_from = [], made_from
         return self.operands

@@ -20,6 +20,8 @@ def accumulation_for(weights: Sequence[Tensor | None], is_first_microbatch: bool
             main_grad = getattr(weight, "main_grad", None)
             if main_grad is None:
                 raise RuntimeError("fuse_wgrad_accumulation=True needs a `main_grad` tensor on each weight")
+            if torch.compiler.is_compiling() and hasattr(weight, "grad_added_to_main_grad"):
+                raise NotImplementedError("a compiled backward cannot set the weight's `grad_added_to_main_grad`")
             check_companion("main_grad", main_grad, weight.shape, weight)
         targets.append((main_grad, bool(is_first_microbatch or getattr(weight, "overwrite_main_grad", False))))
     return tuple(targets)

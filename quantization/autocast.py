@@ -1,13 +1,24 @@
 """`autocast`: the recipe in force, and how a module finds it again when its forward is recomputed."""
 
-import dataclasses
-from collections import deque
+import contextlib
+import types
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from te_norms.quantization.delayed import LIVE_STATES
+from te_norms.quantization.delayed_ops import group_key, start_step
 from te_norms.quantization.delayed_update import update_after_backward
+from te_norms.quantization.recall import (
+    NO_BACKWARD,
+    NO_CHECKPOINT,
+    ForwardMemory,
+    backward_id,
+    checkpoint_region,
+    in_backward,
+    may_see_backward,
+)
 from te_norms.quantization.recipes import Recipe, as_recipe
 
 
@@ -16,33 +27,83 @@ class Settings(NamedTuple):
     enabled: bool = False
     calibrating: bool = False
     group: Any = None
-    updates_in_graph: bool = False  # entered inside a compiled function, so each module updates its own scales
+
+    def __deepcopy__(self, _memo: Any) -> "Settings":
+        return self  # a process group cannot be copied
 
 
 HIGH_PRECISION = Settings()
 
 
+class _Entry(NamedTuple):
+    """An `autocast`, and where it was entered."""
+
+    settings: Settings | None = None
+    region: tuple[Any, bool] = NO_CHECKPOINT
+    backward: int = NO_BACKWARD
+
+
 class _Context:
-    settings: Settings | None = None  # a plain global, because Dynamo cannot trace a ContextVar
+    """A plain global, because Dynamo cannot trace a ContextVar."""
+
+    def __init__(self) -> None:
+        self.entry = _Entry()
+        self.traced: Settings | None = None  # entered by compiled code, inside `entry`
+        self.updates_paused = False
+
+    @property
+    def settings(self) -> Settings | None:
+        if self.traced is not None:
+            return self.traced
+        return _AROUND_GRAPH.settings if torch.compiler.is_compiling() else self.entry.settings
 
 
 CONTEXT = _Context()
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def resolve(memory: ForwardMemory[Any], bound: Settings | None) -> Any:
+    """The settings for this forward: an enclosing `autocast`'s, else `bound`; in a recompute, the original's."""
+    settings, region, backward = CONTEXT.entry
+    settings = settings or bound
+    if in_backward():
+        return memory.recall(settings) if backward == NO_BACKWARD else memory.recomputing_with(settings)
+    # An autocast inside the checkpointed function needs no record, since the recompute enters it again.
+    if may_see_backward() and (region == NO_CHECKPOINT or region != checkpoint_region()):
+        memory.record(settings)
+    return settings
 
 
-def may_see_backward() -> bool:
-    """Whether gradients are on, or off only because a reentrant checkpoint is running its first forward."""
-    return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+class _AroundGraph(types.ModuleType):
+    """The `autocast` around a compiled function.
+
+    Dynamo does not trace the attributes of a Python module: it reads them, and its guards read them again before each
+    call. So a recompute selects the graph of its forward, though that forward's `autocast` has exited.
+    """
+
+    _memory: ForwardMemory[Settings | None] = ForwardMemory()
+
+    @property
+    def settings(self) -> Settings | None:
+        return resolve(self._memory, None)
+
+
+_AROUND_GRAPH = _AroundGraph("te_norms.around_graph")
 
 
 def starts_step() -> bool:
-    """Whether delayed scales may move now."""
-    if CONTEXT.settings is not None:
+    """Whether delayed scales may move now. In a graph, `start_step` decides the rest as it runs."""
+    if CONTEXT.settings is not None or CONTEXT.updates_paused:
         return False
-    return torch.is_grad_enabled() if torch.compiler.is_compiling() else may_see_backward() and not in_backward()
+    return torch.compiler.is_compiling() or (may_see_backward() and not in_backward())
+
+
+@contextlib.contextmanager
+def updates_paused() -> Iterator[None]:
+    previous, CONTEXT.updates_paused = CONTEXT.updates_paused, True
+    try:
+        yield
+    finally:
+        CONTEXT.updates_paused = previous
 
 
 class autocast:
@@ -68,21 +129,26 @@ class autocast:
         self._settings = Settings(
             recipe if enabled or calibrating else None, enabled, calibrating, amax_reduction_group
         )
-        self._outer: list[Settings | None] = []
+        self._outer: list[tuple[_Entry | None, Settings | None]] = []
 
     def __enter__(self) -> None:
-        settings, outer = self._settings, CONTEXT.settings
+        settings = self._settings
+        recipe = settings.recipe
         if torch.compiler.is_compiling():
-            in_graph = starts_step() if outer is None else outer.updates_in_graph
-            settings = Settings(settings.recipe, settings.enabled, settings.calibrating, settings.group, in_graph)
-        elif starts_step():
-            rule = settings.recipe._rule if settings.recipe else None
-            update_after_backward(list(LIVE_STATES.values()), rule, settings.group)
-        self._outer.append(outer)
-        CONTEXT.settings = settings
+            if recipe is not None and recipe._rule_key and starts_step():
+                start_step([], recipe._rule_key, group_key(settings.group), torch.is_grad_enabled())
+            self._outer.append((None, CONTEXT.traced))
+            CONTEXT.traced = settings
+            return
+        if starts_step():
+            update_after_backward(list(LIVE_STATES.values()), recipe._rule if recipe else None, settings.group)
+        self._outer.append((CONTEXT.entry, CONTEXT.traced))
+        CONTEXT.entry, CONTEXT.traced = _Entry(settings, checkpoint_region(), backward_id()), None
 
     def __exit__(self, *_: object) -> None:
-        CONTEXT.settings = self._outer.pop()
+        entry, CONTEXT.traced = self._outer.pop()
+        if entry is not None:
+            CONTEXT.entry = entry
 
 
 def fp8_autocast(
@@ -90,46 +156,3 @@ def fp8_autocast(
 ) -> autocast:
     """`autocast` under Transformer Engine's older names."""
     return autocast(enabled, calibrating, fp8_recipe, fp8_group)
-
-
-@dataclasses.dataclass
-class _Span:
-    """A run of forwards with the same settings, between two of autograd's sequence numbers."""
-
-    settings: Settings
-    first: int
-    last: int
-
-
-class SettingsMemory:
-    """A module's recent settings. Stock checkpointing reruns a forward after its `autocast` has exited."""
-
-    def __init__(self) -> None:
-        self._spans: deque[_Span] = deque(maxlen=64)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return SettingsMemory, ()
-
-    def resolve(self, bound: Settings) -> Settings:
-        """The settings for this forward: an enclosing `autocast`'s, else `bound`; in a recompute, the original's."""
-        settings = CONTEXT.settings or bound
-        spans = self._spans
-        if in_backward():
-            return self._recall() if spans else settings
-        if may_see_backward():
-            now = torch._C._autograd._get_sequence_nr()
-            if spans and spans[-1].settings == settings:
-                spans[-1].last = now
-            else:
-                spans.append(_Span(settings, now, now))
-        return settings
-
-    def _recall(self) -> Settings:
-        node = torch._C._current_autograd_node() if len(self._spans) > 1 else None
-        if node is None:
-            return self._spans[-1].settings
-        number = node._sequence_nr()
-        # A reentrant checkpoint's node is made before the forward that it reruns; a saved tensor's node, after.
-        if "Checkpoint" in node.name():
-            return next((span for span in self._spans if span.last > number), self._spans[-1]).settings
-        return next((span for span in reversed(self._spans) if span.first <= number), self._spans[0]).settings

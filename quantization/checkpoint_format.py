@@ -95,19 +95,23 @@ def _from_transformer_engine(data: bytes, gemms: int) -> SavedState | None:
         fields = _RestrictedUnpickler(io.BytesIO(data)).load()
         if not isinstance(fields, dict):
             raise TypeError(f"it holds a {type(fields).__name__}")
+        fusible = "forward" in fields  # a fusible op nests each direction
+        if fusible:
+            fields = fields["forward"] | fields["backward"]
         if "scale_fwd" not in fields:
             return None
         scale = torch.cat((fields["scale_fwd"], fields["scale_bwd"])).float()
         history = torch.cat((fields["amax_history_fwd"], fields["amax_history_bwd"]), 1).float()
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise ValueError(f"it is not readable as Transformer Engine's scaling state: {error}") from error
-    if scale.shape != (5 * gemms,) or history.shape[1:] != scale.shape or history.shape[0] == 0:
-        raise ValueError(f"it has {scale.numel()} Transformer Engine slots, and this module needs {5 * gemms}")
+    # A module has input, weight and output slots for each GEMM, then gradient slots for each one's output and input.
+    forward, backward = (2, 1) if fusible else (3, 2)
+    needed = (forward + backward) * gemms
+    if scale.shape != (needed,) or history.shape[1:] != scale.shape or history.shape[0] == 0:
+        raise ValueError(f"it has {scale.numel()} Transformer Engine slots, and this module needs {needed}")
 
-    # There each GEMM has input, weight and output slots, then gradient slots for its output and input.
-    ours = [3 * gemm + role for gemm in range(gemms) for role in (0, 1)] + [
-        3 * gemms + 2 * gemm for gemm in range(gemms)
-    ]
+    ours = [forward * gemm + role for gemm in range(gemms) for role in (0, 1)]
+    ours += [forward * gemms + backward * gemm for gemm in range(gemms)]
     history = history[:, ours].T
     pending, past = history[:, 0], history[:, 1:].nan_to_num(0.0, 0.0, 0.0)
     untouched = (scale[ours] == 1) & (past.sum(1) == 0)

@@ -1,18 +1,23 @@
 """The delayed-scaling state of one module. Forward and backward read `scale` and raise an amax, and nothing more."""
 
+import functools
 import itertools
 import weakref
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from te_norms.quantization.scheme import DelayedRule
+from te_norms.runtime.ops import dispatch_modes
 
 _serials = itertools.count()
 _positions = itertools.count()
-LIVE_STATES: "weakref.WeakValueDictionary[int, ScalingState]" = weakref.WeakValueDictionary()
+LIVE_STATES: "weakref.WeakValueDictionary[int, ScalingState]" = weakref.WeakValueDictionary()  # allocated ones
+_BY_ADDRESS: "weakref.WeakValueDictionary[int, ScalingState]" = weakref.WeakValueDictionary()
 _last_position = -1
+_TENSORS = ("scale", "forward_amax", "backward_amax", "history")
 
 
 class Slot(NamedTuple):
@@ -28,14 +33,36 @@ class GemmSlots(NamedTuple):
     gradient: Slot = Slot()
 
 
-def slots_of(scale: Tensor, forward_amax: Tensor, backward_amax: Tensor, record: bool) -> tuple[GemmSlots, ...]:
-    gemms = backward_amax.shape[0]
+def _by_gemm(scale: Tensor, amaxes: list[Any]) -> tuple[GemmSlots, ...]:
+    slots, gemms = [Slot(scale[i : i + 1], amax) for i, amax in enumerate(amaxes)], len(amaxes) // 3
+    return tuple(GemmSlots(slots[2 * i], slots[2 * i + 1], slots[2 * gemms + i]) for i in range(gemms))
 
-    def slot(index: int) -> Slot:
-        source, at = (forward_amax, index) if index < 2 * gemms else (backward_amax, index - 2 * gemms)
-        return Slot(scale[index : index + 1], source[at : at + 1] if record else None)
 
-    return tuple(GemmSlots(slot(2 * i), slot(2 * i + 1), slot(2 * gemms + i)) for i in range(gemms))
+def slots_of(scale: Tensor, handle: Tensor, record: bool) -> tuple[GemmSlots, ...]:
+    """The slots in a graph, from a copy of the scales and the state's own scale tensor, which identifies it."""
+
+    def stand_in(index: int) -> Tensor:
+        amax = scale.new_zeros(1)
+        amax.raise_to = functools.partial(torch.ops.te_norms.raise_amax.default, handle, index)  # type: ignore[attr-defined]
+        return amax
+
+    def amax_of(index: int) -> Tensor:
+        return stand_in(index) if dispatch_modes() else state_with(handle).slot_amaxes[index]
+
+    if record and not dispatch_modes():  # a backend that runs the graph as Python; its backward sets no flag
+        state_with(handle).replayed = True
+    return _by_gemm(scale, [amax_of(index) if record else None for index in range(scale.shape[0])])
+
+
+def state_with(scale: Tensor) -> "ScalingState":
+    state = _BY_ADDRESS.get(scale.data_ptr())
+    if state is None or state.scale.data_ptr() != scale.data_ptr():
+        raise RuntimeError("this graph holds a copy of a module's delayed-scaling state: trace the module again")
+    return state
+
+
+def capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def position_count() -> int:
@@ -45,14 +72,14 @@ def position_count() -> int:
 class ScalingState:
     """Slots run: each GEMM's input and weight, then each GEMM's output gradient. A scale of 0 has no history yet.
 
-    These are not buffers, which `module.bfloat16()` would round, `to_empty` wipe and DDP overwrite. The two directions
-    have separate amax tensors because a compiled forward and its backward each write one.
+    These are not buffers, which `module.bfloat16()` would round, `to_empty` wipe and DDP overwrite.
     """
 
     scale: Tensor
     forward_amax: Tensor
     backward_amax: Tensor
     history: Tensor  # (slots, length), oldest first
+    row: Tensor  # for the update kernel: the addresses of those four, the number of GEMMs and the position
 
     def __init__(self, gemms: int) -> None:
         self.gemms = gemms
@@ -61,53 +88,62 @@ class ScalingState:
         self.allocated = False
         self.in_use = False  # bound to the delayed recipe, run under it, or loaded
         self.backward_seen = False
-        self.replayed = False  # runs in a graph, where backward sets no Python flag
+        self.replayed = False  # runs in a CUDA graph, where backward sets no Python flag
         self._register()
 
     def _register(self) -> None:
         global _last_position
         # Ranks that build the same modules agree on positions, whichever of those modules they run.
         self.position = _last_position = next(_positions)
-        LIVE_STATES[self.position] = self
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = ("recording_slots", "reading_slots", "position", "group")
-        return {name: value for name, value in self.__dict__.items() if name not in derived}
+        values = (self.scale, self.pending(), self.history) if self.allocated else None
+        return {"gemms": self.gemms, "rule": self.rule, "in_use": self.in_use, "values": values}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, group=None, replayed=False)
-        self._register()
-        if self.allocated:
-            self.install(self.scale, self.pending(), self.history, self.scale.device)
+        ScalingState.__init__(self, state["gemms"])
+        self.rule, self.in_use = state["rule"], state["in_use"]
+        if state["values"] is not None:
+            scale, pending, history = state["values"]
+            self.install(scale, pending, history, scale.device)
+            self.backward_seen = True  # the device decides, from the gradient amaxes
 
     def pending(self) -> Tensor:
         return torch.cat((self.forward_amax, self.backward_amax))
 
     def install(self, scale: Tensor, pending: Tensor, history: Tensor, device: torch.device) -> None:
         """Takes copies of these values; in place if it can, since a captured graph holds the addresses."""
-        values = (scale, pending[: 2 * self.gemms], pending[2 * self.gemms :], history)
-        names = ("scale", "forward_amax", "backward_amax", "history")
-        in_place = self.allocated and self.scale.device == device and self.history.shape == history.shape
-        with torch.inference_mode(False), torch.no_grad(), torch.utils._python_dispatch._disable_current_modes():
-            for name, value in zip(names, values, strict=True):
-                if not in_place:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("delayed scaling cannot set up its state in a CUDA graph: run a step before the capture")
+        kept = self.allocated and self.scale.device == device
+        with torch.inference_mode(False), torch.no_grad(), _disable_current_modes():
+            for name, value in zip(_TENSORS, (scale, *pending.split(2 * self.gemms), history), strict=True):
+                if not kept or getattr(self, name).shape != value.shape:
                     setattr(self, name, torch.empty(value.shape, dtype=torch.float32, device=device))
                 getattr(self, name).copy_(value)
-            self.recording_slots = slots_of(self.scale, self.forward_amax, self.backward_amax, True)
-            self.reading_slots = slots_of(self.scale, self.forward_amax, self.backward_amax, False)
+            row = [*(getattr(self, name).data_ptr() for name in _TENSORS), self.gemms, self.position]
+            self.row = self.row if kept else torch.empty(len(row), dtype=torch.int64, device=device)
+            self.row.copy_(torch.tensor(row, device="cpu", pin_memory=device.type == "cuda"), non_blocking=True)
+            self.slot_amaxes = [*self.forward_amax.split(1), *self.backward_amax.split(1)]
+            self.recording_slots = _by_gemm(self.scale, self.slot_amaxes)
+            self.reading_slots = _by_gemm(self.scale, [None] * (3 * self.gemms))
+        # `torch._dynamo.mark_static_address`, without importing Dynamo: "reduce-overhead" copies any other input.
+        self.scale._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
+        LIVE_STATES[self.position] = _BY_ADDRESS[self.scale.data_ptr()] = self
         self.allocated = True
         self.serial = next(_serials)
         # What the host knows. A slot that may be unset is checked on the device, so results never depend on this.
         self.maybe_unset = (True,) * (3 * self.gemms)
 
     def reset(self, history_len: int, device: torch.device) -> None:
-        with torch.utils._python_dispatch._disable_current_modes():
+        with _disable_current_modes():
             zeros = torch.zeros(3 * self.gemms, history_len, dtype=torch.float32, device=device)
             self.install(zeros[:, 0], zeros[:, 0], zeros, device)
 
     def release(self) -> None:
         self.allocated = self.in_use = self.backward_seen = False
         self.rule = None
+        LIVE_STATES.pop(self.position, None)
 
     def move(self, device: torch.device) -> None:
         if self.allocated and device.type != "meta" and self.scale.device != device:
@@ -125,3 +161,11 @@ class ScalingState:
                 self.install(self.scale * (not reformatted), self.pending(), history, self.scale.device)
         self.rule = rule
         self.move(device)
+
+    def use(self, rule: DelayedRule, group: Any, device: torch.device) -> None:
+        """Called by each forward under `rule`."""
+        if self.rule != rule or self.scale.device != device:
+            self.adopt(rule, device)
+        self.group, self.in_use = group, True
+        if capturing(self.scale):
+            self.replayed = True

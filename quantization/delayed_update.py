@@ -1,20 +1,20 @@
 """The only code that changes delayed scales: one all-reduce and one kernel for many modules, with no host sync."""
 
-from collections import OrderedDict
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from te_norms.quantization.delayed import ScalingState, position_count
+from te_norms.quantization.delayed import ScalingState, capturing, position_count
 from te_norms.quantization.formats import ENCODINGS, FNUZ_TWIN
 from te_norms.quantization.reference import FLOAT32_MAX
 from te_norms.quantization.scheme import DelayedRule
 from te_norms.runtime.device import capabilities
-from te_norms.runtime.ops import dispatch_modes, lazy_module
-from te_norms.runtime.options import at_trace_time
+from te_norms.runtime.ops import lazy_module
 from te_norms.runtime.shapes import round_up
 
 _kernel = lazy_module("te_norms.quantization.delayed_kernel")
@@ -23,10 +23,9 @@ _kernel = lazy_module("te_norms.quantization.delayed_kernel")
 SMALLEST_AMAX = 2.0**-100
 MAX_SLOTS = 6  # of one module
 _POSITIONS_PER_MESSAGE = 4096  # ranks send equal sizes even if one has built a few more modules
-_KEPT_BATCHES = 16
+_captured: list[Tensor] = []  # a captured update goes on writing these, even after their modules are gone
 
 
-@at_trace_time
 def _fp8_max(dtype: torch.dtype, device: torch.device) -> float:
     return ENCODINGS[FNUZ_TWIN[dtype] if capabilities(device).fnuz else dtype].max
 
@@ -45,7 +44,7 @@ def _next_scales(rule: DelayedRule, fp8_max: float, scale: Tensor, history: Tens
 
 
 def update_in_torch(state: ScalingState, pending: Tensor, after_backward_only: bool) -> None:
-    """The kernel's twin, for the CPU, for callables and for traced graphs."""
+    """The kernel's twin, for the CPU and for callables."""
     rule, split, device = state.rule, 2 * state.gemms, pending.device
     assert rule is not None
     due = (pending[split:] != 0).any() | (not after_backward_only)
@@ -62,8 +61,7 @@ def update_in_torch(state: ScalingState, pending: Tensor, after_backward_only: b
     for target, value in zip(
         (state.scale, state.history, state.forward_amax, state.backward_amax), values, strict=True
     ):
-        # A compiled forward may have saved the target; like the kernel, leave its version alone.
-        (target if torch.compiler.is_compiling() else target.data).copy_(value)
+        target.data.copy_(value)  # a compiled forward may have saved the target, so its version must not change
 
 
 def _reduces(rule: DelayedRule, group: Any) -> bool:
@@ -76,69 +74,36 @@ def _all_reduce_max(amax: Tensor, group: Any) -> Tensor:
     return bits.view(torch.float32)
 
 
-def update_traced(states: Sequence[ScalingState], after_backward_only: bool) -> None:
-    """The update as part of a graph."""
-    first = states[0]
-    assert first.rule is not None
-    pending = [state.pending() for state in states]
-    if _reduces(first.rule, first.group):
-        pending = list(_all_reduce_max(torch.cat(pending), first.group).split([3 * state.gemms for state in states]))
-    for state, amax in zip(states, pending, strict=True):
-        update_in_torch(state, amax, after_backward_only)
+class _HostScales:
+    """A late copy of some states' scales, made without waiting. A scale never returns to 0, so late does no harm."""
 
-
-def _upload(values: list[Any], device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda").to(
-        device, non_blocking=True
-    )
-
-
-class _Batch:
-    """States on one device with one rule. It holds their tensors, so that the kernel's addresses stay valid."""
-
-    def __init__(self, states: Sequence[ScalingState], capturing: bool) -> None:
-        self.device = states[0].scale.device
-        self.tensors = [(s.scale, s.forward_amax, s.backward_amax, s.history) for s in states]
-        self.table: Tensor | None = None
-        if not capturing:  # a capture would not keep the host's copy
-            rows = [
-                [*(t.data_ptr() for t in tensors), s.gemms, s.position]
-                for s, tensors in zip(states, self.tensors, strict=True)
-            ]
-            self.table = _upload(rows, self.device)
+    def __init__(self) -> None:
         self.updates = 0
-        self.scales_on_host: Tensor | None = None
+        self.scales: Tensor | None = None
 
-    def learn_which_are_set(self, states: Sequence[ScalingState]) -> None:
-        """Copies the scales to the host without waiting. A scale never returns to 0, so a late copy does no harm."""
-        if not any(any(state.maybe_unset) for state in states):
-            return
+    def tell(self, states: Sequence[ScalingState]) -> None:
         self.updates += 1
         if self.updates & (self.updates - 1) == 0:  # ever more rarely: a frozen module's slots stay unset
             scales = torch.cat([state.scale for state in states])
-            if self.scales_on_host is None:
-                self.scales_on_host = torch.zeros_like(scales, device="cpu", pin_memory=scales.is_cuda)
-            self.scales_on_host.copy_(scales, non_blocking=True)
-        assert self.scales_on_host is not None
-        unset = iter([scale == 0 for scale in self.scales_on_host.tolist()])
+            if self.scales is None:
+                self.scales = torch.zeros(len(scales), dtype=scales.dtype, device="cpu", pin_memory=scales.is_cuda)
+            self.scales.copy_(scales, non_blocking=True)
+        assert self.scales is not None
+        unset = iter([scale == 0 for scale in self.scales.tolist()])
         for state in states:
             state.maybe_unset = tuple(next(unset) for _ in state.maybe_unset)
 
 
-_batches: OrderedDict[tuple[int, ...], _Batch] = OrderedDict()
-_captured: list[_Batch] = []
+@functools.lru_cache(maxsize=1024)
+def _host_scales(_serials: tuple[int, ...]) -> _HostScales:
+    return _HostScales()
 
 
-def _batch_of(states: Sequence[ScalingState], capturing: bool) -> _Batch:
-    key = tuple(state.serial for state in states)
-    batch = _batches.pop(key, None) or _Batch(states, capturing)
-    if capturing:
-        _captured.append(batch)
-    if batch.table is not None:
-        _batches[key] = batch
-        if len(_batches) > _KEPT_BATCHES:
-            _batches.popitem(last=False)
-    return batch
+def _learn_which_are_set(states: Sequence[ScalingState]) -> None:
+    # A graph may outlive a reset of the scales, so it is captured with the checks left in.
+    unsure = [state for state in states if any(state.maybe_unset) and not state.replayed]
+    if unsure:
+        _host_scales(tuple(state.serial for state in unsure)).tell(unsure)
 
 
 def _reduced_amaxes(states: Sequence[ScalingState], group: Any) -> Tensor:
@@ -157,21 +122,25 @@ def _reduced_amaxes(states: Sequence[ScalingState], group: Any) -> Tensor:
 def _update_batch(states: Sequence[ScalingState], reduced: Tensor | None, after_backward_only: bool) -> None:
     rule, device = states[0].rule, states[0].scale.device
     assert rule is not None
-    capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    batch = _batch_of(states, capturing)
     reduced = None if reduced is None else reduced.to(device)
     built_in = isinstance(rule.pick_amax, str) and rule.compute_scale is None
-    if built_in and batch.table is not None and capabilities(device).kernels and not dispatch_modes():
+    if built_in and capabilities(device).kernels:
         limits = [_fp8_max(dtype, device) * 2.0**-rule.margin for dtype in (rule.forward_format, rule.backward_format)]
-        _kernel().update(batch.table, reduced, rule, limits, after_backward_only)
+        _kernel().update(torch.stack([state.row for state in states]), reduced, rule, limits, after_backward_only)
     else:
         for state in states:
             pending = state.pending() if reduced is None else reduced[state.position, : 3 * state.gemms]
             update_in_torch(state, pending, after_backward_only)
     for state in states:
         state.backward_seen = False
-    if not capturing:
-        batch.learn_which_are_set(states)
+    if capturing(states[0].scale):
+        _captured.extend(t for s in states for t in (s.scale, s.forward_amax, s.backward_amax, s.history, s.row))
+    else:
+        _learn_which_are_set(states)
+
+
+def _may_be_due(states: Sequence[ScalingState]) -> bool:
+    return any(state.backward_seen or state.replayed for state in states) or capturing(states[0].scale)
 
 
 def update(states: Iterable[ScalingState], after_backward_only: bool, groups: Sequence[Any] = ()) -> None:
@@ -189,16 +158,23 @@ def update(states: Iterable[ScalingState], after_backward_only: bool, groups: Se
         if _reduces(rule, group) and (group in members or not after_backward_only):
             members.setdefault(group, []).extend(batch)
 
-    with torch.no_grad():
+    if not (batches or members):
+        return
+    # Outside any dispatch mode: selective checkpointing expects a recompute to repeat the ops of its forward.
+    with torch.inference_mode(False), torch.no_grad(), _disable_current_modes():
         reduced = {group: _reduced_amaxes(batch, group) for group, batch in members.items()}
         for (rule, group, _), batch in batches.items():
             if _reduces(rule, group):
                 if group in reduced:
                     _update_batch(batch, reduced[group], after_backward_only)
-            elif not after_backward_only or any(state.backward_seen or state.replayed for state in batch):
+            elif not after_backward_only or _may_be_due(batch):
                 _update_batch(batch, None, after_backward_only)
 
 
-def update_after_backward(states: Iterable[ScalingState], rule: DelayedRule | None, group: Any) -> None:
+def update_after_backward(states: Sequence[ScalingState], rule: DelayedRule | None, group: Any) -> None:
     """The automatic update at the start of a step under `rule`. Only a delayed rule can make it communicate."""
+    for state in states:
+        # Loaded before its module had a recipe: the saved amaxes are due now, as they were in the run that saved them.
+        if state.rule is None and rule is not None and state.allocated and state.history.shape[1] == rule.history_len:
+            state.rule, state.group = rule, group
     update(states, True, [group] if rule is not None and _reduces(rule, group) else [])

@@ -4,14 +4,14 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from te_norms.quantization.formats import E4M3, E5M2, Format
 from te_norms.quantization.quantizers import block_of_dimension, checked_epsilon, scale_rule
-from te_norms.quantization.scheme import DelayedRule, Scheme
+from te_norms.quantization.scheme import DelayedRule, Scheme, rule_key
 from te_norms.quantization.spec import MX_BLOCK, ROW, TENSOR, Spec
 from te_norms.runtime.checks import check_choice, check_size, refuse_unless_default
 from te_norms.runtime.options import as_text
@@ -19,15 +19,14 @@ from te_norms.runtime.options import as_text
 _ALWAYS_UNSUPPORTED: dict[str, object] = {"fp8_dpa": False, "fp8_mha": False, "backward_override": None}
 
 
-@dataclass(frozen=True)
-class MMParams:
+# Tuples, since Dynamo cannot trace a constructor that has a dataclass as a default.
+class MMParams(NamedTuple):
     """`use_split_accumulator=False` lets Hopper's FP8 GEMM sum in less than fp32, which is faster."""
 
     use_split_accumulator: bool = True
 
 
-@dataclass(frozen=True)
-class QParams:
+class QParams(NamedTuple):
     """Overrides a recipe's scale rule for one kind of tensor."""
 
     power_2_scale: bool = False
@@ -47,12 +46,18 @@ class Recipe:
     if TYPE_CHECKING:  # derived from the fields
         _text: ClassVar[str]
         _rule: ClassVar[DelayedRule | None]
+        _rule_key: ClassVar[str]  # empty without a rule
 
     def __post_init__(self) -> None:
         self._refuse(_ALWAYS_UNSUPPORTED)
         scheme, rule = self._scheme(), self._delayed_rule()
         object.__setattr__(self, "_rule", rule)
+        object.__setattr__(self, "_rule_key", "" if rule is None else rule_key(rule))
         object.__setattr__(self, "_text", as_text(scheme))
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        self.__dict__.update(fields)
+        self.__post_init__()  # a rule's key holds in one process only
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not hasattr(self, "_text"):
@@ -145,6 +150,15 @@ class _WithRecipe:
     def __call__(self, amax: Tensor, scale: Tensor, fp8_max: float) -> Tensor:
         return self.function(amax, scale, fp8_max, self.recipe)
 
+    def __repr__(self) -> str:
+        return f"{self.function!r} with {self.recipe!r}"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _WithRecipe) and (self.function, self.recipe) == (other.function, other.recipe)
+
+    def __hash__(self) -> int:
+        return hash(self.function)
+
 
 @dataclass(kw_only=True)
 class _FromCurrentAmax(Recipe):
@@ -158,7 +172,7 @@ class _FromCurrentAmax(Recipe):
         self, fp8_format: Format, blocks: tuple[tuple[int, int], ...], power_of_two: bool, gemms: tuple[MMParams, ...]
     ) -> Scheme:
         overrides = self.fp8_quant_fwd_inp, self.fp8_quant_fwd_weight, self.fp8_quant_bwd_grad
-        rules = [params or QParams(power_of_two) for params in overrides]
+        rules = [QParams(power_of_two) if params is None else params for params in overrides]
         x, weight, gradient = (
             Spec(dtype, block, scale_rule(rule.power_2_scale), checked_epsilon(rule.amax_epsilon))
             for dtype, block, rule in zip(_dtypes(fp8_format), blocks, rules, strict=True)

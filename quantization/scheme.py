@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from te_norms.quantization.spec import Spec
-from te_norms.runtime.options import encodable
+from te_norms.runtime.options import at_trace_time, encodable
 
 
 @encodable
@@ -29,3 +29,14 @@ class DelayedRule(NamedTuple):
     pick_amax: str | Callable[[Tensor], Tensor]
     compute_scale: Callable[[Tensor, Tensor, float], Tensor] | None
     reduce_amax: bool
+
+
+RULES: dict[str, DelayedRule] = {}
+
+
+@at_trace_time
+def rule_key(rule: DelayedRule) -> str:
+    """The name under which a rule crosses into a graph."""
+    key = repr(tuple(rule))
+    RULES.setdefault(key, rule)
+    return key

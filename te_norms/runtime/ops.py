@@ -38,6 +38,13 @@ def _unflatten(annotation: Any, leaves: Iterator[Tensor | None]) -> Any:
     return annotation(*(_unflatten(field, leaves) for field in annotation.__annotations__.values()))
 
 
+def _fold(amax: Tensor, seen: Tensor) -> None:
+    if hasattr(amax, "raise_to"):  # it stands for state that the graph does not hold
+        amax.raise_to(seen)
+    else:
+        amax.copy_(torch.maximum(amax, seen.view_as(amax)))
+
+
 def op(body: _Function) -> _Function:
     """Registers `body` as `torch.ops.te_norms.<name>`, with the schema that its annotations give.
 
@@ -80,10 +87,24 @@ def op(body: _Function) -> _Function:
             values[-1] = amax is not None
         leaves = registered(*values)
         if amax is not None:
-            amax.copy_(torch.maximum(amax, leaves[-1].view_as(amax)))
+            _fold(amax, leaves[-1])
         return _unflatten(hints["return"], iter([leaves] if result_count == 1 else leaves))
 
     return typing.cast(_Function, call)
+
+
+def effect(schema: str, fake: Callable[..., Any] = lambda *_: None) -> Callable[[Callable[..., Any]], Any]:
+    """Registers a function as an op with side effects: a compiled graph keeps all such ops, in their order."""
+
+    def register(body: Callable[..., Any]) -> Any:
+        name = f"te_norms::{body.__name__}"
+        _LIBRARY.define(body.__name__ + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.impl(body.__name__, body, "CompositeExplicitAutograd")
+        torch.library.register_fake(name, fake, lib=_LIBRARY)
+        torch.library._register_effectful_op(name, torch._library.effects.EffectType.ORDERED, lib=_LIBRARY)
+        return torch.fx.has_side_effect(getattr(torch.ops.te_norms, body.__name__).default)
+
+    return register
 
 
 GRAPH_ENTRIES: list[Callable[..., Any]] = []

@@ -1,0 +1,64 @@
+"""Delayed scaling in a compiled graph: three ops that read, raise and update the state in place.
+
+They declare an ordered effect and no mutation. A declared mutation would raise the version of a tensor that an
+earlier forward has saved, and so forbid a second forward before the first one's backward.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_norms.quantization.delayed import LIVE_STATES, ScalingState, state_with
+from te_norms.quantization.delayed_update import update, update_after_backward
+from te_norms.quantization.recall import in_backward, may_see_backward
+from te_norms.quantization.scheme import RULES
+from te_norms.runtime.ops import effect
+from te_norms.runtime.options import at_trace_time
+
+_GROUPS: dict[str, Any] = {"": None}
+
+
+@at_trace_time
+def group_key(group: Any) -> str:
+    """The name under which a process group crosses into a graph."""
+    key = "" if group is None else group.group_name
+    _GROUPS[key] = group
+    return key
+
+
+def _snapshot_like(scale: Tensor, *_: str) -> Tensor:
+    return torch.empty_like(scale)
+
+
+@effect("(Tensor scale, str rule, str group) -> Tensor", _snapshot_like)
+def read_scales(scale: Tensor, rule: str, group: str) -> Tensor:
+    """A copy, so that a graph's backward sees the scales of its forward."""
+    state_with(scale).use(RULES[rule], _GROUPS[group], scale.device)
+    return scale.clone()
+
+
+@effect("(Tensor scale, int slot, Tensor seen) -> ()")
+def raise_amax(scale: Tensor, slot: int, seen: Tensor) -> None:
+    state = state_with(scale)
+    amax = state.slot_amaxes[slot]
+    torch.maximum(amax, seen, out=amax)
+    state.backward_seen |= slot >= 2 * state.gemms
+
+
+@effect("(Tensor[] scales, str rule, str group, bool grad_enabled) -> ()")
+def start_step(scales: list[Tensor], rule: str, group: str, grad_enabled: bool) -> None:
+    """Decides as it runs, so that a forward and its recompute share one graph."""
+    if (grad_enabled or may_see_backward()) and not in_backward():
+        states = [state_with(scale) for scale in scales] or list(LIVE_STATES.values())
+        update_after_backward(states, RULES[rule], _GROUPS[group])
+
+
+@effect("(Tensor[] scales) -> ()")
+def update_now(scales: list[Tensor]) -> None:
+    update([state_with(scale) for scale in scales], after_backward_only=False)
+
+
+def scales_of(states: Sequence[ScalingState]) -> list[Tensor]:
+    return [state.scale for state in states if state.allocated]
