@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from te_norms.testing.oracle import decode
+from te_norms.quantization.spec import Spec
+from te_norms.testing.oracle import decode, per_element, quantize
 
 E8M0 = torch.float8_e8m0fnu
 NAN_DISTANCE = 256  # between NaN and any number
@@ -104,3 +105,32 @@ def assert_rounded_from(
             wrong,
             lambda index: f"got {got[index]:.9g}, expected {exact[index]:.9g} within {allowed[index]:.2g}",
         )
+
+
+def assert_quantized_match(
+    actual: tuple[Tensor, Tensor],
+    expected: tuple[Tensor, Tensor],
+    block: tuple[int, int],
+    *,
+    off_by_one: float = 0.0,
+    padded: bool = False,
+) -> None:
+    """Two `(data, scale_inv)` pairs of one matrix agree. `block` is the shape that shares a scale, with 0 for "all".
+
+    A share `off_by_one` of the codes, and of E8M0 scales, may be one step apart. A block whose scale is a step apart
+    must stand for the same values, to within one code.
+    """
+    data, scale_inv = (
+        _comparable(got, want, name, padded)
+        for got, want, name in zip(actual, expected, ("data", "scale_inv"), strict=True)
+    )
+    codes = expected[0].cpu()
+    if scale_inv.dtype != E8M0:
+        assert_identical(scale_inv, expected[1], name="scale_inv")
+    else:
+        assert_codes_match(scale_inv, expected[1], off_by_one=off_by_one, name="scale_inv")
+        ratio = per_element(decode(expected[1]) / decode(scale_inv), block, *data.shape)
+        rescaled, _ = quantize(decode(codes) * ratio, Spec(codes.dtype), 1.0)
+        excused = (ratio != 1) & (code_distance(data, rescaled) <= 1)
+        codes = torch.where(excused, data.view(torch.uint8).cpu(), rescaled.view(torch.uint8)).view(codes.dtype)
+    assert_codes_match(data, codes, off_by_one=off_by_one)

@@ -13,6 +13,7 @@ from torch import Tensor
 from te_norms.testing.compare import assert_rounded_from
 
 FP32_SLACK = 32 * 2.0**-24
+INPUT_LIMIT, PARAMETER_LIMIT = 2.0**12, 8.0  # a norm's sums and products stay finite in fp16
 UNDERFLOW = 1e-30  # products of subnormals lose their low bits
 
 

@@ -1,5 +1,6 @@
 """Cases, profiles, and the one place where Hypothesis is driven."""
 
+import functools
 import random
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,10 @@ from te_norms.testing.strategies import samples, shapes
 
 T = TypeVar("T")
 MAX_SHRINKING_SECONDS = 15
+_ALIGNED_LAYOUTS = st.sampled_from(
+    (Layout(), Layout(gap=16), Layout(gap=48, offset=16), Layout(step=2), Layout(transposed=True))
+)
+_SHIFTED_LAYOUTS = st.sampled_from((Layout(gap=3, offset=1), Layout(gap=8, offset=3)))
 
 
 class Profile(NamedTuple):
@@ -46,6 +51,7 @@ class Geometry(NamedTuple):
     most_rows: int = 160
 
 
+@functools.cache
 def _sizes(kind: int | str, most: int) -> st.SearchStrategy[int]:
     if isinstance(kind, int):
         return st.just(kind)
@@ -59,40 +65,45 @@ class Trial:
 
     def __init__(self, data: st.DataObject, device: torch.device, memory: GuardedMemory) -> None:
         self._data, self.device, self.memory = data, device, memory
-        self._shifted = False
+        self._layouts = _ALIGNED_LAYOUTS
 
     def draw(self, name: str, strategy: st.SearchStrategy[T]) -> T:
         return self._data.draw(strategy, name)
 
     def shape(self, geometry: Geometry) -> tuple[int, ...]:
         """Later tensors get layouts of the same `geometry`."""
-        self._shifted = geometry.shifted
+        self._layouts = _SHIFTED_LAYOUTS if geometry.shifted else _ALIGNED_LAYOUTS
         return self.draw("shape", shapes(_sizes(geometry.rows, geometry.most_rows), _sizes(geometry.width, 288)))
 
     def tensor(
-        self, name: str, shape: Sequence[int], dtype: torch.dtype, limit: float | None = None, finite: bool = True
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        limit: float | None = None,
+        finite: bool = True,
+        layouts: st.SearchStrategy[Layout] | None = None,
     ) -> Tensor:
         values = self.draw(name, samples(shape, dtype, limit=limit, finite=finite)).values()
-        if self._shifted:
-            layouts = [Layout(gap, offset=1) for gap in (3, 8) if (shape[-1] + gap) % 16]
-        else:
-            layouts = [Layout(), Layout(gap=16), Layout(gap=48, offset=16), Layout(step=2), Layout(transposed=True)]
-        return self.memory.place(values, self.device, self.draw(f"{name}'s layout", st.sampled_from(layouts)), name)
+        layout = self.draw(f"{name}'s layout", self._layouts if layouts is None else layouts)
+        return self.memory.place(values, self.device, layout, name)
 
 
 class Case(NamedTuple):
-    """A property with its compile-time options fixed. `run(device, examples, seed)` returns how many examples ran."""
+    """A property with its compile-time options fixed."""
 
     name: str
-    run: Callable[[torch.device, int, int], int]
+    search: Callable[[torch.device, int, int], int]
     quick: bool  # part of every profile
 
+    def run(self, device: torch.device, examples: int, seed: int) -> int:
+        """Returns how many examples ran. Each case draws other examples from the same `seed`."""
+        return self.search(device, examples, zlib.crc32(f"{self.name} {seed}".encode()))
 
-def search(test: Callable[..., None], examples: int, seed: int, **changes: Any) -> Any:
-    """`test`, a `given` function, with these settings and a seed."""
+
+def search_settings(examples: int, **changes: Any) -> hypothesis.settings:
     phases = (Phase.generate, Phase.shrink)
-    settings = hypothesis_settings(max_examples=examples, phases=phases, report_multiple_bugs=False, **changes)
-    return hypothesis.seed(seed)(settings(test))
+    return hypothesis_settings(max_examples=examples, phases=phases, report_multiple_bugs=False, **changes)
 
 
 def brief_shrinking() -> Any:
@@ -105,6 +116,8 @@ def run_trials(check: Callable[[Trial], None], device: torch.device, examples: i
         raise ValueError(f"examples must be at least 1, got {examples}")
     passed = 0
 
+    @hypothesis.seed(seed)
+    @search_settings(examples)
     @hypothesis.given(st.data())
     def trial(data: st.DataObject) -> None:
         nonlocal passed
@@ -113,7 +126,7 @@ def run_trials(check: Callable[[Trial], None], device: torch.device, examples: i
         passed += 1
 
     with brief_shrinking():
-        search(trial, examples, seed)()
+        trial()
     return passed
 
 
@@ -130,15 +143,15 @@ def cases_of(check: Callable[..., None], quick: int, thorough: int, **options: S
     """
     streams = {key: _shuffled_for_ever(values, random.Random(check.__name__ + key)) for key, values in options.items()}
     mixes = [{key: next(stream) for key, stream in streams.items()} for _ in range(thorough)]
-    return [case_of(check, f"{check.__name__}-{index}", mix, index < quick) for index, mix in enumerate(mixes)]
+    return [
+        Case(f"{check.__name__}-{index}", functools.partial(_run_mix, check, mix), index < quick)
+        for index, mix in enumerate(mixes)
+    ]
 
 
-def case_of(check: Callable[..., None], name: str, mix: dict[str, Any], quick: bool = True) -> Case:
+def _run_mix(check: Callable[..., None], mix: dict[str, Any], device: torch.device, examples: int, seed: int) -> int:
     def with_options(trial: Trial) -> None:
         hypothesis.note(f"Options: {mix}")
         check(trial, **mix)
 
-    def run(device: torch.device, examples: int, seed: int) -> int:
-        return run_trials(with_options, device, examples, zlib.crc32(f"{name} {seed}".encode()))
-
-    return Case(name, run, quick)
+    return run_trials(with_options, device, examples, seed)

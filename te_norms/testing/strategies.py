@@ -1,5 +1,6 @@
 """Hypothesis strategies for shapes, strides, dtypes, values, quantizers and recipes."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from te_norms.quantization.recipes import Recipe
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, MX_BLOCK, ROW, TENSOR, Spec
 from te_norms.runtime.checks import FLOAT_DTYPES
 from te_norms.testing.memory import GuardedMemory, Layout
-from te_norms.testing.samples import KINDS, Sample
+from te_norms.testing.values import KINDS, Sample
 
 Strategy = st.SearchStrategy
 NON_FINITE = (math.nan, math.inf, -math.inf, -math.nan)
@@ -33,6 +34,7 @@ SCALINGS = (
     (ROW, "pow2"),
 )
 USAGES = ((True, True), (True, False), (False, True))  # rowwise, columnwise
+_RECIPE_FORMATS = st.sampled_from((te.recipe.Format.HYBRID, te.recipe.Format.E4M3))
 
 
 def dtypes() -> Strategy[torch.dtype]:
@@ -63,24 +65,32 @@ def layouts() -> Strategy[Layout]:
     return st.builds(Layout, st.integers(0, 33), st.integers(1, 2), st.integers(0, 17), st.booleans())
 
 
-@st.composite
-def samples(
-    draw: st.DrawFn, shape: Sequence[int], dtype: torch.dtype, *, limit: float | None = None, finite: bool = True
-) -> Sample:
-    """Hostile values: ties, subnormals, outliers, block-scale boundaries, zeros and, unless `finite`, NaN and inf.
-
-    They span the whole range of `dtype`, or reach no further than `limit`.
-    """
-    kind = draw(st.sampled_from(("normal",) * 2 + tuple(KINDS)))
+@functools.cache  # building a strategy costs more than drawing from it
+def _contents(dtype: torch.dtype, limit: float | None, finite: bool) -> Strategy[tuple[Any, ...]]:
     largest = torch.finfo(dtype).max
     exponents = st.sampled_from((0, 0, -3, 2, -8))
     if limit is None:
         exponents |= st.integers(-int(math.log2(largest)) - 12, int(math.log2(largest)))
     bound = min(limit or largest, largest)
     specials = st.floats(-bound, bound) if finite else st.floats(-bound, bound) | st.sampled_from(NON_FINITE)
-    last = math.prod(shape) - 1
-    planted = draw(st.lists(st.tuples(st.integers(0, last) | st.just(last), specials), max_size=2))
-    return Sample(tuple(shape), dtype, kind, draw(st.integers(0, 2**16)), draw(exponents), limit, tuple(planted))
+    planted = st.lists(st.tuples(st.integers(0, 2**20) | st.just(-1), specials), max_size=2)
+    return st.tuples(st.sampled_from(("normal", "normal", *KINDS)), st.integers(0, 2**16), exponents, planted)
+
+
+def samples(
+    shape: Sequence[int], dtype: torch.dtype, *, limit: float | None = None, finite: bool = True
+) -> Strategy[Sample]:
+    """Hostile values: ties, subnormals, outliers, block-scale boundaries, zeros and, unless `finite`, NaN and inf.
+
+    They span the whole range of `dtype`, or reach no further than `limit`.
+    """
+
+    def sample(contents: tuple[Any, ...]) -> Sample:
+        kind, seed, exponent, planted = contents
+        places = tuple((index % math.prod(shape), value) for index, value in planted if all(shape))
+        return Sample(tuple(shape), dtype, kind, seed, exponent, limit, places)
+
+    return _contents(dtype, limit, finite).map(sample)
 
 
 @st.composite
@@ -127,26 +137,25 @@ def quantizers(
 
 def recipes() -> Strategy[Recipe]:
     """All five recipes, with their options."""
-    formats = st.sampled_from((te.recipe.Format.HYBRID, te.recipe.Format.E4M3))
     return st.one_of(
-        st.builds(te.recipe.Float8CurrentScaling, use_power_2_scales=st.booleans(), fp8_format=formats),
+        st.builds(te.recipe.Float8CurrentScaling, use_power_2_scales=st.booleans(), fp8_format=_RECIPE_FORMATS),
         delayed_recipes(),
-        st.builds(te.recipe.Float8RowwiseScaling, use_power_2_scales=st.booleans(), fp8_format=formats),
-        st.builds(te.recipe.Float8BlockScaling, use_f32_scales=st.booleans(), fp8_format=formats),
+        st.builds(te.recipe.Float8RowwiseScaling, use_power_2_scales=st.booleans(), fp8_format=_RECIPE_FORMATS),
+        st.builds(te.recipe.Float8BlockScaling, use_f32_scales=st.booleans(), fp8_format=_RECIPE_FORMATS),
         st.builds(
             te.recipe.MXFP8BlockScaling,
-            fp8_format=formats,
+            fp8_format=_RECIPE_FORMATS,
             scale_rounding=st.sampled_from(("ceil", "floor")),
             route=st.sampled_from(("folded", "exact")),
         ),
     )
 
 
-def delayed_recipes(formats: Sequence[te.recipe.Format] = ()) -> Strategy[te.recipe.DelayedScaling]:
+def delayed_recipes() -> Strategy[te.recipe.DelayedScaling]:
     return st.builds(
         te.recipe.DelayedScaling,
         margin=st.integers(0, 2),
-        fp8_format=st.sampled_from(formats or (te.recipe.Format.HYBRID, te.recipe.Format.E4M3)),
+        fp8_format=_RECIPE_FORMATS,
         amax_history_len=st.sampled_from((2, 3, 1, 1030)),
         amax_compute_algo=st.sampled_from(("max", "most_recent")),
     )

@@ -12,13 +12,12 @@ from te_norms.norms.types import NormOptions
 from te_norms.quantization.outputs import Request
 from te_norms.runtime.checks import FLOAT_DTYPES
 from te_norms.testing.compare import assert_identical
-from te_norms.testing.float64 import FP32_SLACK, Bounded, NormReference, as_double
+from te_norms.testing.float64 import FP32_SLACK, INPUT_LIMIT, PARAMETER_LIMIT, Bounded, NormReference, as_double
 from te_norms.testing.properties.casting import Cast, encoder
 from te_norms.testing.properties.quantizers import FORMATS, Scaling
 from te_norms.testing.runner import Geometry, Trial, cases_of
 from te_norms.testing.strategies import SCALINGS, USAGES
 
-INPUT_LIMIT, PARAMETER_LIMIT = 2.0**12, 8.0  # sums and products stay finite in fp16
 EPSILONS = st.sampled_from((1e-5, 1e-6, 0.1))
 # A row kernel is compiled for each width: one lane, part of a chunk, several chunks, and too wide for registers.
 ROW_GEOMETRIES = (

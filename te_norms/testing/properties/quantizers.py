@@ -16,8 +16,8 @@ from te_norms.testing.compare import assert_identical, assert_rounded_from, roun
 from te_norms.testing.memory import GuardedMemory
 from te_norms.testing.properties.casting import RAGGED, TILE_GEOMETRIES, Cast, encoder
 from te_norms.testing.runner import Case, Geometry, Trial, cases_of
-from te_norms.testing.samples import Sample
 from te_norms.testing.strategies import SCALINGS, USAGES, make_quantizer
+from te_norms.testing.values import Sample
 
 Scaling = tuple[tuple[int, int], str]
 FORMATS = (E4M3, E5M2, *ENCODINGS)  # the OCP formats twice as often as the FNUZ ones
