@@ -1,4 +1,4 @@
-"""The Hugging Face architectures whose decoder layers are fused. Classes go by name, so transformers is not imported."""
+"""The Hugging Face architectures whose decoder layers are fused. Classes go by name, so nothing is imported."""
 
 from typing import NamedTuple
 

@@ -21,8 +21,8 @@ from te_norms.modules.conversion.report import CAST, FUSED, LEFT, SWAPPED, Entry
 from te_norms.modules.conversion.swap import Swapped, forward_owner, original_class
 from te_norms.runtime.checks import FLOAT_DTYPES
 
-# For each token, FP8 saves a time in proportion to in * out, and its casts cost one in proportion to in + out. An H100's
-# GEMM rates and bandwidth put the balance near this value of in * out / (in + out).
+# For each token, FP8 saves a time in proportion to in * out, and its casts cost one in proportion to in + out.
+# An H100's GEMM rates and bandwidth put the balance near this value of in * out / (in + out).
 _BREAK_EVEN = 600
 # What a layer's forward may name besides its children: the check of GPT-2's cross-attention.
 _STOCK_ONLY_NAMES = {"hasattr", "ValueError", "ln_cross_attn", "crossattention"}
