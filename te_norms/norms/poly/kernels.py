@@ -64,8 +64,10 @@ def _coefficients(weight: tl.tensor, stats: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def _polynomial(u: tl.tensor, coefficients: tl.tuple, bias: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The fused multiply-adds are explicit, so that every kernel rounds alike."""
     cubic, square, linear = coefficients
-    return tl.where(mask, ((cubic * u + square) * u + linear) * u + tl.load(bias).to(tl.float32), 0.0)
+    y = tl.fma(tl.fma(tl.fma(cubic, u, square), u, linear), u, tl.load(bias).to(tl.float32))
+    return tl.where(mask, y, 0.0)
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""The ops of `te_norms.ops`, and the `Sequential` that fuses them."""

@@ -1,0 +1,110 @@
+"""The `Linear` op."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from te_norms.modules import parameters
+from te_norms.modules.base import FP8Module
+from te_norms.modules.fusible.basic import Bias
+from te_norms.modules.fusible.operands import layout_behind
+from te_norms.modules.parameters import Device
+from te_norms.modules.state_dict import KEY
+from te_norms.quantization.tensor import QuantizedTensor
+from te_norms.runtime.checks import check_input, check_size, refuse_unless_default
+
+_UNSUPPORTED: dict[str, object] = {
+    "tensor_parallel_mode": None,
+    "tensor_parallel_group": None,
+    "sequence_parallel": False,
+}
+_WEIGHT_KEY, _BIAS_KEY, _STATE_KEY = "basic_ops.0.weight", "basic_ops.1.bias", "basic_ops.0." + KEY
+
+
+def _rename(state_dict: dict[str, Any], prefix: str, old: str, new: str) -> None:
+    if prefix + old in state_dict and prefix + new not in state_dict:
+        state_dict[prefix + new] = state_dict.pop(prefix + old)
+
+
+class Linear(FP8Module):
+    """`x @ weight.T + bias`, with all three GEMMs in FP8 under a recipe.
+
+    The parameters live in `basic_ops`, so that their paths are the keys of Transformer Engine's checkpoints.
+    `accumulate_into_main_grad` adds the weight's gradient to `weight.main_grad`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        rng_state_tracker_function: Callable[[], Any] | None = None,
+        accumulate_into_main_grad: bool = False,
+        **unsupported: object,
+    ) -> None:
+        super().__init__()
+        refuse_unless_default("Linear", unsupported, _UNSUPPORTED)
+        check_size("in_features", in_features)
+        check_size("out_features", out_features)
+        self.in_features, self.out_features, self.use_bias = in_features, out_features, bias
+        self.rng_state_tracker_function = rng_state_tracker_function
+        where = parameters.factory(device, dtype)
+        self.basic_ops: Any = nn.ModuleList([nn.Module(), *([Bias(out_features, **where)] if bias else [])])
+        parameters.add_parameter(self.basic_ops[0], "weight", (out_features, in_features), where)
+        self._start(1, accumulate_into_main_grad)
+        self.reset_parameters()
+
+    @property
+    def weight(self) -> Tensor:
+        return self.basic_ops._modules["0"].weight
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.basic_ops._modules["1"].bias if self.use_bias else None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "bias" and not self.use_bias:
+            raise ValueError("this Linear was made with bias=False")
+        if name in ("weight", "bias"):
+            setattr(self.basic_ops[int(name == "bias")], name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def reset_parameters(self) -> None:
+        uniform = functools.partial(nn.init.kaiming_uniform_, a=math.sqrt(5))
+        parameters.reset_layer(self.weight, self.bias, uniform, self.rng_state_tracker_function)
+
+    def _weights(self) -> tuple[Tensor | None, ...]:
+        return (self.weight,)
+
+    def forward(self, input: Tensor | QuantizedTensor) -> Tensor:
+        x, quantized = (input._anchor, input) if isinstance(input, QuantizedTensor) else (input, None)
+        return self._run((x, None, None, None, self.weight, self.bias, None, None), quantized=quantized)[0]
+
+    def _behind_norm(self, norm: Any, x: Tensor, residual: Tensor | None, return_input: bool) -> tuple[Tensor, Any]:
+        """The output and the residual stream, as `LayerNormLinear` computes them."""
+        check_input(x)
+        if x.shape[-1:] != norm.normalized_shape:
+            raise ValueError(f"the input has shape {tuple(x.shape)}, and the norm is over {norm.normalized_shape}")
+        tensors = (x, residual, norm.weight, norm.bias, self.weight, self.bias, None, None)
+        out, _, stream = self._run(tensors, return_input=return_input, layout_text=layout_behind(norm))
+        return out, stream
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        _rename(destination, prefix, KEY, _STATE_KEY)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        for old, new in (("weight", _WEIGHT_KEY), ("bias", _BIAS_KEY), (_STATE_KEY, KEY)):
+            _rename(state_dict, prefix, old, new)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.in_features}, {self.out_features}, bias={self.use_bias})"

@@ -1,0 +1,52 @@
+"""`Sequential`."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from te_norms.modules.fusible.basic import AddExtraInput
+from te_norms.modules.fusible.patterns import groups_of, letter_of, run_group
+from te_norms.quantization.tensor import QuantizedTensor
+from te_norms.runtime.checks import check_float_tensor, refuse_unless_default
+
+
+class Sequential(nn.Sequential):
+    """`torch.nn.Sequential` that runs neighbouring ops as one, and carries extra inputs and outputs.
+
+    Any other module may be mixed in. It runs by itself, as does an op that has hooks. `repr` lists the fused groups.
+    """
+
+    def __init__(self, *modules: Any) -> None:
+        named = len(modules) == 1 and isinstance(modules[0], Mapping)
+        super().__init__(*([OrderedDict(modules[0])] if named else modules))
+
+    def __add__(self, other: Iterable[nn.Module]) -> "Sequential":
+        return Sequential(*self, *other)
+
+    def __mul__(self, count: int) -> "Sequential":
+        return Sequential(*super().__mul__(count))
+
+    def _word(self) -> str:
+        return "".join([letter_of(op) for op in self._modules.values()])
+
+    def forward(self, input: Tensor | QuantizedTensor, *extra_inputs: Tensor, **unsupported: object) -> Any:
+        """Takes an extra input for each `AddExtraInput`. Returns the output, then one for each `MakeExtraOutput`."""
+        refuse_unless_default("Sequential", unsupported, {"op_kwargs": None})
+        ops, word = list(self._modules.values()), self._word()
+        needed = sum([isinstance(op, AddExtraInput) for op in ops])
+        if len(extra_inputs) != needed:
+            raise ValueError(f"expected {needed} extra inputs, one for each AddExtraInput, got {len(extra_inputs)}")
+        for extra in extra_inputs:
+            check_float_tensor("an extra input", extra)
+        x, inputs = input, list(extra_inputs)
+        outputs: list[Any] = []
+        for pattern, start, end in groups_of(word):
+            x = run_group(pattern, word[start:end], ops[start:end], x, inputs, outputs)
+        return (x, *outputs) if outputs else x
+
+    def extra_repr(self) -> str:
+        names = [f"{type(op).__name__}[{key}]" for key, op in self._modules.items()]
+        groups = [names[start:end] for _, start, end in groups_of(self._word())]
+        return "\n".join("fused: " + " + ".join(group) for group in groups if len(group) > 1)
