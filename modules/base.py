@@ -14,7 +14,7 @@ from te_norms.modules.run import Tensors, check_tensors, run_block
 from te_norms.modules.weight_gradients import accumulation_for
 from te_norms.quantization.quantizers import quantize_to
 from te_norms.quantization.tensor import QuantizedTensor
-from te_norms.runtime.device import capabilities
+from te_norms.runtime.device import capabilities, warn_once
 from te_norms.runtime.options import at_trace_time, decode, encode
 
 
@@ -31,7 +31,10 @@ def _output_spec(scheme_text: str, device: torch.device) -> str:
 
 
 @at_trace_time
-def _recasting_weights(layout_text: str) -> str:
+def _holding_no_weights(layout_text: str, cache_wanted: bool) -> str:
+    """The layout under FSDP, where no copy of an unsharded weight may outlive the forward."""
+    if cache_wanted:
+        warn_once("is_first_microbatch keeps no FP8 weights under FSDP: they are cast again for each microbatch")
     return encode(decode(layout_text)._replace(recast_weights=True))
 
 
@@ -99,24 +102,14 @@ class FP8Module(RecipeHolder, Shardable):
         parallel, late_bias = self._parallel, None
         if fp8_output or self._deferred is not None:
             self._check_options(fp8_output)
-        if parallel is None:
-            check_tensors(tensors, self._gated)
-        else:
-            if quantized is not None and parallel.column and parallel.sequence_dim is not None:
-                tensors, quantized = (quantized.dequantize(), *tensors[1:]), None  # its scales are this rank's alone
-            tensors = parallel.local_tensors(tensors)
-            check_tensors(tensors, self._gated)
-            weight_parts = tensors[4:5] if parallel.pairs_halves else weight_parts
+        if parallel is not None:
+            tensors, quantized = parallel.local_tensors(tensors, quantized)
+        check_tensors(tensors, self._gated)
         accumulation = None
         if self.fuse_wgrad_accumulation and torch.is_grad_enabled():
             accumulation = accumulation_for(tensors[4::2], is_first_microbatch)
         if parallel is not None:
-            tensors, late_bias = parallel.enter(tensors)
-        layout_text = layout_text or self._layout_text
-        if self._is_fsdp_managed_module:  # no copy of a weight may outlive the forward
-            layout_text, is_first_microbatch = _recasting_weights(layout_text), None
-        else:
-            weight_parts = ()
+            tensors, weight_parts, late_bias = parallel.enter(tensors, weight_parts)
 
         x, settings = tensors[0], self._settings()
         recipe = settings.recipe
@@ -129,7 +122,11 @@ class FP8Module(RecipeHolder, Shardable):
             given = quantized._spec_text, quantized._parts
         elif quantized is not None and not quantized._has_dense:
             tensors = (quantized.dequantize(), *tensors[1:])
-        cache = self._cache_for(is_first_microbatch, scheme_text)
+        layout_text, cache = layout_text or self._layout_text, None
+        if self._is_fsdp_managed_module:
+            layout_text = _holding_no_weights(layout_text, is_first_microbatch is not None and scheme_text is not None)
+        else:
+            cache, weight_parts = self._cache_for(is_first_microbatch, scheme_text), ()
 
         results = run_block(
             layout_text, scheme_text, settings.calibrating, compute_dtype(x), tensors, scaling,

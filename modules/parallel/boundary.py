@@ -6,6 +6,7 @@ from torch import Tensor
 
 from te_norms.modules.parallel import functions
 from te_norms.modules.parallel.sharding import Sharding, share_of
+from te_norms.quantization.tensor import QuantizedTensor
 from te_norms.runtime.checks import check_float_tensor
 from te_norms.runtime.dtensor import is_dtensor
 from te_norms.runtime.options import encode
@@ -55,17 +56,19 @@ class Boundary:
             return parameter
         return functions.with_summed_gradient(parameter, self.text)
 
-    def local_tensors(self, tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+    def local_tensors(self, tensors: tuple[Any, ...], quantized: QuantizedTensor | None) -> tuple[Any, Any]:
         """This rank's shards of a block's tensors. It communicates only to redistribute a DTensor input."""
         x, residual = self._local_input(tensors[0]), self._local_input(tensors[1])
         self._check(x)
-        return (x, residual, *[local(parameter) for parameter in tensors[2:]])
+        if quantized is not None and self.column and self.sequence_dim is not None:
+            x, quantized = quantized.dequantize(), None  # its scales may be this rank's alone
+        return (x, residual, *[local(parameter) for parameter in tensors[2:]]), quantized
 
-    def enter(self, tensors: tuple[Any, ...]) -> tuple[tuple[Any, ...], Tensor | None]:
-        """From checked local tensors to those for the block, and the bias that is added after the ranks' sum."""
+    def enter(self, tensors: tuple[Any, ...], weight_parts: tuple[Tensor, ...]) -> tuple[Any, Any, Tensor | None]:
+        """From checked local tensors to the block's: also its `weight_parts`, and a bias to add after the sum."""
         x, residual, norm_weight, norm_bias, weight1, bias1, weight2, bias2 = tensors
         if self.pairs_halves:
-            weight1 = functions.with_paired_halves(weight1, self.text)
+            weight_parts, weight1 = (weight1,), functions.with_paired_halves(weight1, self.text)
             bias1 = None if bias1 is None else functions.with_paired_halves(bias1, self.text)
         late_bias = None
         if self.row and weight2 is None:
@@ -73,7 +76,7 @@ class Boundary:
         elif self.row:
             late_bias, bias2 = bias2, None
         norm = self._on_own_tokens(norm_weight), self._on_own_tokens(norm_bias)
-        return (x, residual, *norm, weight1, bias1, weight2, bias2), late_bias
+        return (x, residual, *norm, weight1, bias1, weight2, bias2), weight_parts, late_bias
 
     def leave(
         self, results: tuple[Any, ...], late_bias: Tensor | None, gather_norm_output: bool

@@ -24,7 +24,7 @@ def _shared_scale(sharding: Sharding, spec: Spec, dtype: torch.dtype, x: Tensor,
     bits = all_reduce(torch.cat((amax.view(torch.int32), -given.view(torch.int32))), sharding, "max")
     amax, given = bits[:1].view(torch.float32), (-bits[1:]).view(torch.float32)
     if slot.amax is not None:
-        slot.amax.copy_(torch.maximum(slot.amax, amax))
+        cast(Request(torch.float32), amax, None, slot.amax)  # only an op can raise an amax from inside a graph
     return torch.where(given > 0, given, reference.scales_from_amax(amax, spec)[0])
 
 

@@ -43,6 +43,17 @@ def fsdp(world, recipe):
     assert_matches_one_process(world, recipe, results, own, **UNEVEN)
 
 
+def fsdp_around_a_compiled_layer(world):
+    results = []
+    for compiles in (False, True):
+        layer = build(world, "current")
+        model = fully_shard(
+            torch.compile(layer, backend="aot_eager", fullgraph=True) if compiles else layer, mesh=world.mesh
+        )
+        results.append(train(layer, *map(share(world, 0), batch_for(layer)), call=model))
+    torch.testing.assert_close(*results)
+
+
 def fsdp_with_tp(world, recipe, sequence=""):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
 
@@ -65,7 +76,7 @@ def fsdp_holds_no_weight_until_backward(world):
                 y = layer(x)
             held = [tensor.untyped_storage().nbytes() for tensor in saved if tensor.dim() == 2 and len(tensor) >= 128]
             y.sum().backward()
-            # A 128x128 FP8 tile is the padded, transposed input of `proj`: the smallest weight in fp32 is four times it.
+            # All that may be held is the transposed FP8 input of `proj`, padded to 128 tokens, and its scales.
             assert held and sum(held) <= (128 * 128 + 512 if recipe != "none" else 0), (recipe, held)
 
 

@@ -1,4 +1,4 @@
-"""`python -m tests.distributed.ranks FOLDER WORLD_SIZE BACKEND DEVICE CHECK...`, a check being `module.function-arg`."""
+"""`python -m tests.distributed.ranks FOLDER WORLD_SIZE BACKEND DEVICE CHECK...`. Checks: `module.function-arg`."""
 
 import datetime
 import faulthandler

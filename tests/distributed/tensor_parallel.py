@@ -61,7 +61,7 @@ def compiled(world, recipe, sequence_dim=None):
     results = []
     for backend in (None, "aot_eager"):
         layer = parallelized(build(world, recipe), world.mesh, sequence_dim)
-        call = backend and torch.compile(layer, backend=backend, fullgraph=True)
+        call = backend and torch.compile(layer, backend=backend, fullgraph=True, dynamic=recipe == "mxfp8")
         results.append(train(layer, *map(share(world, sequence_dim), batch_for(layer)), call=call))
     assert_close(*results)
 

@@ -13,6 +13,7 @@ ON_THE_KERNELS = [
 ]
 TWO_RANKS = [
     *(f"data_parallel.{kind}-{recipe}" for kind in ("ddp", "fsdp") for recipe in RECIPES),
+    "data_parallel.fsdp_around_a_compiled_layer",
     "data_parallel.fsdp_holds_no_weight_until_backward",
     "data_parallel.fsdp_with_recompute_and_mixed_precision",
     "data_parallel.fsdp_returns_a_bias_that_outlives_the_forward",
@@ -20,8 +21,7 @@ TWO_RANKS = [
     *(f"data_parallel.checkpoint_resumes_and_loads_in_one_process-{kind}" for kind in ("fsdp", "tp")),
     *(f"tensor_parallel.styles-{recipe}{sequence}" for sequence in ("", "-1") for recipe in RECIPES),
     "tensor_parallel.styles-none-0",
-    "tensor_parallel.compiled-mxfp8",
-    "tensor_parallel.compiled-delayed-1",
+    *(f"tensor_parallel.compiled-{case}" for case in ("none", "delayed-1", "mxfp8-1")),
     "tensor_parallel.full_state_dict_equals_one_process",
     "tensor_parallel.gathered_operands_have_the_bytes_of_one_process",
     "tensor_parallel.the_forward_gathers_fp8",
