@@ -3,6 +3,7 @@
 Its float casts round wrongly and do not saturate, and its `tl.maximum` keeps a NaN that the hardware drops.
 """
 
+import dataclasses
 import functools
 import os
 import sys
@@ -68,6 +69,29 @@ def _quieten_and_hasten(interpreter: Any) -> None:
     interpreter._patch_lang = patch_both_namespaces
 
 
+def _skip_repeated_work(interpreter: Any, tl: Any) -> None:
+    builder = interpreter.interpreter_builder
+    # The overflow checks are computed for every integer operation, and then read only in debug mode.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    numpy_dtype, describe = interpreter._get_np_dtype, tl.tensor.__init__
+    known_dtypes: dict[str, Any] = {}
+    known_shapes: dict[tuple[int, ...], dict[str, Any]] = {}
+
+    def remembered_dtype(dtype: Any) -> Any:
+        if (name := dtype.scalar.name) not in known_dtypes:
+            known_dtypes[name] = numpy_dtype(dtype)
+        return known_dtypes[name]
+
+    def remembered_shape(self: Any, handle: Any, type: Any) -> None:
+        shape = tuple(type.shape) if type.is_block() else ()
+        if shape not in known_shapes:
+            describe(self, handle, type)
+            known_shapes[shape] = dict(vars(self))
+        vars(self).update(known_shapes[shape], handle=handle, type=type, dtype=type.scalar)
+
+    interpreter._get_np_dtype, tl.tensor.__init__ = remembered_dtype, remembered_shape
+
+
 @functools.cache
 def enable_interpreter() -> None:
     """Makes this process run Triton kernels on the CPU. Call it before anything imports Triton."""
@@ -80,3 +104,4 @@ def enable_interpreter() -> None:
     _correct_casts(interpreter, tl)
     _correct_scalars(interpreter, tl)
     _quieten_and_hasten(interpreter)
+    _skip_repeated_work(interpreter, tl)

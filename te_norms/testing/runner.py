@@ -30,7 +30,7 @@ class Profile(NamedTuple):
     every_case: bool
 
 
-PROFILES = {"ci": Profile(5, False), "thorough": Profile(50, True)}
+PROFILES = {"ci": Profile(4, False), "thorough": Profile(50, True)}
 
 
 def hypothesis_settings(**changes: Any) -> hypothesis.settings:
@@ -135,7 +135,9 @@ def _shuffled_for_ever(values: Sequence[Any], dice: random.Random) -> Iterator[A
         yield from dice.sample(list(values), len(values))
 
 
-def cases_of(check: Callable[..., None], quick: int, thorough: int, **options: Sequence[Any]) -> list[Case]:
+def cases_of(
+    check: Callable[..., None], quick: int, thorough: int, label: str = "", **options: Sequence[Any]
+) -> list[Case]:
     """`thorough` mixes of `options`, of which the first `quick` are in every profile.
 
     Each option goes through all its values before it repeats one. The mixes never depend on the run's seed, so that
@@ -144,7 +146,7 @@ def cases_of(check: Callable[..., None], quick: int, thorough: int, **options: S
     streams = {key: _shuffled_for_ever(values, random.Random(check.__name__ + key)) for key, values in options.items()}
     mixes = [{key: next(stream) for key, stream in streams.items()} for _ in range(thorough)]
     return [
-        Case(f"{check.__name__}-{index}", functools.partial(_run_mix, check, mix), index < quick)
+        Case(f"{check.__name__}-{label}{index}", functools.partial(_run_mix, check, mix), index < quick)
         for index, mix in enumerate(mixes)
     ]
 

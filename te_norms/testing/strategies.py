@@ -77,20 +77,17 @@ def _contents(dtype: torch.dtype, limit: float | None, finite: bool) -> Strategy
     return st.tuples(st.sampled_from(("normal", "normal", *KINDS)), st.integers(0, 2**16), exponents, planted)
 
 
+@st.composite
 def samples(
-    shape: Sequence[int], dtype: torch.dtype, *, limit: float | None = None, finite: bool = True
-) -> Strategy[Sample]:
+    draw: st.DrawFn, shape: Sequence[int], dtype: torch.dtype, *, limit: float | None = None, finite: bool = True
+) -> Sample:
     """Hostile values: ties, subnormals, outliers, block-scale boundaries, zeros and, unless `finite`, NaN and inf.
 
     They span the whole range of `dtype`, or reach no further than `limit`.
     """
-
-    def sample(contents: tuple[Any, ...]) -> Sample:
-        kind, seed, exponent, planted = contents
-        places = tuple((index % math.prod(shape), value) for index, value in planted if all(shape))
-        return Sample(tuple(shape), dtype, kind, seed, exponent, limit, places)
-
-    return _contents(dtype, limit, finite).map(sample)
+    kind, seed, exponent, planted = draw(_contents(dtype, limit, finite))
+    places = tuple((index % math.prod(shape), value) for index, value in planted if all(shape))
+    return Sample(tuple(shape), dtype, kind, seed, exponent, limit, places)
 
 
 @st.composite

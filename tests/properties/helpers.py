@@ -4,6 +4,8 @@ import te_norms as te
 from te_norms.quantization.formats import E4M3
 from te_norms.quantization.outputs import Request
 from te_norms.quantization.spec import Spec
+from te_norms.testing.float64 import NormReference
+from te_norms.testing.memory import GuardedMemory
 from te_norms.testing.properties.casting import Delayed, assert_quantized
 from te_norms.testing.strategies import SCALINGS, make_quantizer
 
@@ -27,6 +29,18 @@ def forward_and_backward(op, x, vector, dy=None):
     y = OPS[op](x, vector)
     dy = torch.ones_like(y) if dy is None else dy[..., : y.shape[-1]]
     return y.detach(), *torch.autograd.grad(y, (x, vector), dy)
+
+
+def check_norm_against_float64(x, centered, eps=1e-5, offset=0.0):
+    weight, bias = (randn(x.shape[-1], device=x.device, dtype=x.dtype).requires_grad_() for _ in range(2))
+    leaves, dy = (x.requires_grad_(), weight, bias)[: 2 + centered], torch.randn_like(x)
+    with GuardedMemory():
+        y = (te.layer_norm if centered else te.rms_norm)(*leaves, eps, weight_offset=offset)
+        grads = torch.autograd.grad(y, leaves, dy)
+    exact = NormReference(x.reshape(-1, x.shape[-1]), weight.float() + offset, bias * centered, eps, centered)
+    exact.y.check(y, x.dtype, "y")
+    for bounded, grad, name in zip(exact.gradients(dy), grads, ("dx", "dweight", "dbias"), strict=False):
+        bounded.check(grad, x.dtype, name)
 
 
 class NamedCast:

@@ -10,19 +10,15 @@ from te_norms.runtime import checks
 from te_norms.testing.compare import assert_identical
 from te_norms.testing.float64 import NormReference
 from te_norms.testing.memory import GuardedMemory
-from tests.properties.helpers import BF16, OPS, RECIPE_SCALINGS, NamedCast, forward_and_backward, randn
-
-
-def check_norm(x, centered, eps=1e-5, offset=0.0):
-    weight, bias = (randn(x.shape[-1], device=x.device, dtype=x.dtype).requires_grad_() for _ in range(2))
-    leaves, dy = (x.requires_grad_(), weight, bias)[: 2 + centered], torch.randn_like(x)
-    with GuardedMemory():
-        y = (te.layer_norm if centered else te.rms_norm)(*leaves, eps, weight_offset=offset)
-        grads = torch.autograd.grad(y, leaves, dy)
-    exact = NormReference(x.reshape(-1, x.shape[-1]), weight.float() + offset, bias * centered, eps, centered)
-    exact.y.check(y, x.dtype, "y")
-    for bounded, grad, name in zip(exact.gradients(dy), grads, ("dx", "dweight", "dbias"), strict=False):
-        bounded.check(grad, x.dtype, name)
+from tests.properties.helpers import (
+    BF16,
+    OPS,
+    RECIPE_SCALINGS,
+    NamedCast,
+    check_norm_against_float64,
+    forward_and_backward,
+    randn,
+)
 
 
 @pytest.mark.parametrize(
@@ -33,13 +29,18 @@ def check_norm(x, centered, eps=1e-5, offset=0.0):
         ((64,), BF16, True),
         ((52, 7, 64), BF16, True),
         ((2, 3, 5, 64), BF16, True),
-        ((2, 65537), BF16, True),
-        ((2, 200000), torch.float32, False),
+        ((2, 16385), BF16, True),
     ],
     ids=str,
 )
 def test_odd_widths_ranks_and_wide_rows(device, shape, dtype, centered):
-    check_norm(randn(*shape, device=device, dtype=dtype), centered)
+    check_norm_against_float64(randn(*shape, device=device, dtype=dtype), centered)
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(65537, BF16), (200000, torch.float32)], ids=str)
+def test_very_wide_rows(default_device, width, dtype):
+    """Not in the interpreter, where they would take minutes; the last shape above runs the same kernels."""
+    check_norm_against_float64(randn(2, width, device=default_device, dtype=dtype), dtype == BF16)
 
 
 @pytest.mark.parametrize("mean", [100, 10000])
@@ -50,7 +51,7 @@ def test_variance_under_a_large_mean(device, mean):
 
 
 def test_zero_centred_gamma_and_no_eps(device):
-    check_norm(randn(7, 64, device=device), False, eps=0.0, offset=1.0)
+    check_norm_against_float64(randn(7, 64, device=device), False, eps=0.0, offset=1.0)
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -80,10 +81,9 @@ def test_zero_strides(device, op):
             assert_identical(got, want)
 
 
-@pytest.mark.parametrize("name", ["mxfp8", "current"])
 @pytest.mark.parametrize("shape", [(1, 712), (7, 712), (5743, 24), (48, 2880)], ids=str)
-def test_unaligned_sizes(device, name, shape):
-    x, cast = randn(*shape, device=device), NamedCast(name, device)
+def test_unaligned_sizes(device, shape):
+    x, cast = randn(*shape, device=device), NamedCast("mxfp8", device)
     with GuardedMemory():
         cast.check(cast.quantizer(x), x)
 

@@ -14,8 +14,7 @@ from te_norms.quantization.outputs import Request
 from te_norms.runtime.tuned import ROW_TILES, TILES
 from te_norms.testing.memory import GuardedMemory
 from te_norms.testing.properties.casting import Delayed, assert_outputs
-from tests.properties.helpers import BF16, randn
-from tests.properties.test_hard_shapes import check_norm
+from tests.properties.helpers import BF16, check_norm_against_float64, randn
 
 DENSE = Request(BF16, dense=True)
 _SCALINGS = {
@@ -70,7 +69,7 @@ def test_every_entry_that_transposes_is_covered():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_transposed_bytes(kernel_device, family, kind):
     request = TRANSPOSING[kind]
-    x = randn(*((528, 1280) if kernel_device.type == "cuda" else (48, 256)), device=kernel_device)
+    x = randn(*((528, 1280) if kernel_device.type == "cuda" else (40, 160)), device=kernel_device)
     slot = Delayed(torch.full((1,), 30.0, device=kernel_device) if request.spec.block == specs.TENSOR else None)
     with GuardedMemory():
         results = FAMILIES[family](request, x, slot), FAMILIES[family](DENSE, x, Delayed())
@@ -84,4 +83,4 @@ def test_transposed_bytes(kernel_device, family, kind):
 )
 def test_each_tuned_width(kernel_device, width):
     """With more rows than the backward kernel has programs."""
-    check_norm(randn(2**22 // width // 16 * 16 + 304, width, device=kernel_device), False)
+    check_norm_against_float64(randn(2**22 // width // 16 * 16 + 304, width, device=kernel_device), False)

@@ -19,17 +19,17 @@ from te_norms.testing.runner import Geometry, Trial, cases_of
 from te_norms.testing.strategies import SCALINGS, USAGES
 
 EPSILONS = st.sampled_from((1e-5, 1e-6, 0.1))
-# A row kernel is compiled for each width: one lane, part of a chunk, several chunks, and too wide for registers.
+# A row kernel is compiled for each width: one lane, part of a chunk, and several chunks.
 ROW_GEOMETRIES = (
     Geometry("ragged", 72),
     Geometry("ragged", 769, most_rows=40),
     Geometry("aligned", 256, most_rows=48),
     Geometry("ragged", 2880, most_rows=10),
     Geometry("aligned", 128, shifted=True),
-    Geometry("ragged", 16400, most_rows=3),
     Geometry(1, 200),
     Geometry("ragged", 1),
 )
+_TOO_WIDE_FOR_REGISTERS = Geometry("ragged", 16400, most_rows=9)
 _FEW_GEOMETRIES = (Geometry("ragged", 200), Geometry("aligned", 128), Geometry("ragged", 1040, most_rows=8))
 
 
@@ -220,33 +220,33 @@ def _from_own_statistics(call: NormCall, mean: Tensor | None, rstd: Tensor, out_
     return replayed.dense.view(call.x.shape)
 
 
+_FLOAT64_OPTIONS: dict[str, Any] = {
+    "centered": (False, True),
+    "affine": ("weight bias", "weight offset bias", "weight", "weight offset", "bias", ""),
+    "stream": STREAMS,
+    "casting_mode": ("fp32", "llama", "none", "gemma"),
+    "dtype": (torch.bfloat16, *FLOAT_DTYPES),
+    "fp32": ("", "parameters", "", "output", "parameters output"),
+    "frozen": ("", "", "", "x", "weight", "residual bias", "x residual", "weight bias"),
+}
+_FUSION_OPTIONS: dict[str, Any] = {
+    "centered": (False, True),
+    "stream": STREAMS[:2],
+    "scaling": SCALINGS,
+    "fp8": FORMATS,
+    "usage": (USAGES[0], *USAGES),
+    "dtype": (torch.bfloat16, torch.bfloat16, *FLOAT_DTYPES),
+    "fp32_output": (False, False, True),
+    "keep": (False, False, True),
+    "software": (False, False, False, True),
+}
+_WIDE: dict[str, Any] = {"label": "wide", "geometry": (_TOO_WIDE_FOR_REGISTERS,)}
 CASES = [
+    *cases_of(norm_matches_float64, 14, 42, geometry=ROW_GEOMETRIES, **_FLOAT64_OPTIONS),
     *cases_of(
-        norm_matches_float64,
-        16,
-        48,
-        centered=(False, True),
-        affine=("weight bias", "weight offset bias", "weight", "weight offset", "bias", ""),
-        stream=STREAMS,
-        casting_mode=("fp32", "llama", "none", "gemma"),
-        dtype=(torch.bfloat16, *FLOAT_DTYPES),
-        fp32=("", "parameters", "", "output", "parameters output"),
-        frozen=("", "", "", "x", "weight", "residual bias", "x residual", "weight bias"),
-        geometry=ROW_GEOMETRIES,
+        norm_fusion_changes_no_byte, 11, 33, geometry=(*_FEW_GEOMETRIES * 2, ROW_GEOMETRIES[4]), **_FUSION_OPTIONS
     ),
-    *cases_of(
-        norm_fusion_changes_no_byte,
-        11,
-        33,
-        centered=(False, True),
-        stream=STREAMS[:2],
-        scaling=SCALINGS,
-        fp8=FORMATS,
-        usage=(USAGES[0], *USAGES),
-        dtype=(torch.bfloat16, torch.bfloat16, *FLOAT_DTYPES),
-        fp32_output=(False, False, True),
-        keep=(False, False, True),
-        geometry=(*_FEW_GEOMETRIES, *_FEW_GEOMETRIES, *ROW_GEOMETRIES[4:6]),
-        software=(False, False, False, True),
-    ),
+    # Wide rows take the interpreter seconds each, so the quick profile leaves them out.
+    *cases_of(norm_matches_float64, 0, 6, **_WIDE, **_FLOAT64_OPTIONS),
+    *cases_of(norm_fusion_changes_no_byte, 0, 3, **_WIDE, **_FUSION_OPTIONS),
 ]

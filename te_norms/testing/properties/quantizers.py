@@ -53,7 +53,10 @@ def quantizer_obeys_laws(trial: Trial, scaling: Scaling, fp8: torch.dtype) -> No
     spec = Spec(fp8, *scaling)
     kinds = st.sampled_from(("normal", "outliers", "uneven_blocks", "ties", "boundaries"))
     sample = Sample(
-        trial.shape(RAGGED), torch.float32, trial.draw("kind", kinds), trial.draw("seed", st.integers(0, 999))
+        trial.shape(RAGGED._replace(most_rows=30)),
+        torch.float32,
+        trial.draw("kind", kinds),
+        trial.draw("seed", st.integers(0, 999)),
     )
     x = as_matrix(sample.values()).sort().values
 

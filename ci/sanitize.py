@@ -1,0 +1,108 @@
+"""Launches every kernel at ragged sizes, for compute-sanitizer to watch. Run it once alone to fill Triton's cache.
+
+python ci/sanitize.py
+compute-sanitizer --error-exitcode 1 --tool memcheck python ci/sanitize.py
+compute-sanitizer --error-exitcode 1 --tool racecheck python ci/sanitize.py
+"""
+
+import os
+import re
+import sys
+from pathlib import Path
+from unittest import mock
+
+os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # so that each tensor is an allocation with ends of its own
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+import torch  # noqa: E402
+
+import te_norms as te  # noqa: E402
+from te_norms.activations.dispatch import activation_backward, activation_forward  # noqa: E402
+from te_norms.activations.types import ACTIVATIONS  # noqa: E402
+from te_norms.norms.dispatch import norm_forward, norm_replay  # noqa: E402
+from te_norms.norms.types import NormOptions  # noqa: E402
+from te_norms.quantization.cast import cast  # noqa: E402
+from te_norms.runtime.launch import Launch  # noqa: E402
+from te_norms.testing.properties.stages import linear_plan  # noqa: E402
+
+ROWS, WIDTH, WIDE = 133, 200, 16403
+
+
+def randn(*shape: int, device: str) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16).to(device).requires_grad_()
+
+
+def run_stages(setup: str, hidden: int, device: str) -> None:
+    """The padded operands of a gated MLP."""
+    plan, options, act = linear_plan(setup), NormOptions(True, 1e-5), ACTIVATIONS["swiglu"]
+    x, vector = randn(ROWS, WIDTH, device=device), randn(WIDTH, device=device)
+    slot = (torch.zeros(1, device=device), torch.zeros(1, device=device)) if "delayed" in setup else (None, None)
+    out, summed, mean, rstd = norm_forward(options, plan.input, x.dtype, x, x, vector, vector, *slot)
+    norm_replay(options, plan.input_replay, summed, mean, rstd, vector, vector, out.scale)
+    cast(plan.gradient, x, *slot)
+    if setup == "blockwise":
+        cast(plan.weight, x, *slot)
+    halves, dy = randn(ROWS, 2 * hidden, device=device), randn(ROWS, hidden, device=device)
+    out = activation_forward(act, plan.input, halves, None, None, *slot)
+    activation_backward(act, plan.gradient, plan.input_replay, dy, halves, None, None, out.scale, *slot)
+
+
+def run_ops(rows: int, width: int, device: str) -> None:
+    x, residual, vector = (randn(*shape, device=device) for shape in ((rows, width), (rows, width), (width,)))
+    y, h = te.layer_norm(x, vector, vector, residual=residual)
+    y = te.poly_norm(y, randn(3, device=device), randn(1, device=device))
+    torch.autograd.backward((y, h), (x.detach(), residual.detach()))
+
+
+def run_unpadded_casts(device: str) -> None:
+    x, quantizer = randn(ROWS, WIDTH, device=device), te.MXFP8Quantizer(torch.float8_e4m3fn)
+    quantizer(x).dequantize()
+    te.poly_norm(x, randn(3, device=device), randn(1, device=device), quantizer=quantizer)
+
+
+def run_scale_update(device: str) -> None:
+    """From a loaded pending amax, since a step would bring cuBLAS under the sanitizer too."""
+    layer = te.Linear(16, 16, device=device)
+    te.set_recipe(layer, te.recipe.DelayedScaling(amax_history_len=1030))
+    state = layer.state_dict()
+    state["_extra_state"][:, 2] = 1.0
+    layer.load_state_dict(state)
+    te.update_scales(layer)
+
+
+def launch_everything(device: str) -> set[str]:
+    """Returns the names of the kernels that ran."""
+    with mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__) as launches:
+        with torch.no_grad():
+            for setup, hidden in (
+                ("delayed, first step", 72),
+                ("rowwise", 80),
+                ("blockwise", 72),
+                ("mxfp8, swizzled", 128),
+            ):
+                run_stages(setup, hidden, device)
+        run_ops(ROWS, WIDTH, device)
+        run_ops(3, WIDE, device)
+        run_unpadded_casts(device)
+        run_scale_update(device)
+    return {call.args[0].kernel.fn.__name__ for call in launches.call_args_list}
+
+
+def every_kernel() -> set[str]:
+    sources = (path.read_text() for name in ("te_norms", "quantization") for path in (ROOT / name).rglob("*.py"))
+    return {name for source in sources for name in re.findall(r"@triton\.jit.*\ndef (\w+_kernel)\(", source)}
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("this needs a CUDA device")
+    launched = launch_everything("cuda")
+    torch.cuda.synchronize()
+    if missing := every_kernel() - launched:
+        sys.exit(f"never launched: {', '.join(sorted(missing))}")
+    print(f"launched all {len(launched)} kernels: {', '.join(sorted(launched))}")
+
+
+if __name__ == "__main__":
+    main()
