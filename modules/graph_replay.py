@@ -1,6 +1,7 @@
 """What stands between a module and PyTorch's graphed callables, which take and give nothing but tensors."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +9,9 @@ import torch.utils._pytree as pytree
 from torch import Tensor, nn
 
 from te_norms.modules.binding import fp8_modules, update_hooks
-from te_norms.modules.weight_cache import WeightCache
+from te_norms.modules.weight_cache import versions_of
 from te_norms.quantization.autocast import CONTEXT, Settings, autocast
+from te_norms.quantization.recall import in_backward
 
 MICROBATCH = "is_first_microbatch"
 
@@ -88,11 +90,8 @@ class Capture(nn.Module):
         return tensors_in(result)
 
 
-def _own_gradients(outputs: Sequence[Tensor]) -> None:
+def _own_gradients(node: Any) -> None:
     """Autograd would adopt a graph's buffer as `.grad`, and the next microbatch's replay overwrite it."""
-    node = next((out.grad_fn for out in outputs if out.grad_fn is not None), None)
-    if node is None:
-        return
     to_leaf = [hasattr(function, "variable") for function, _ in node.next_functions]
 
     def clone(gradients: Sequence[Tensor | None], _: Any) -> tuple[Tensor | None, ...]:
@@ -111,7 +110,8 @@ class Replay:
         self._training = self._module.training
         self._members = fp8_modules(self._module)
         self._recipes = self._recipes_under(self._settings)
-        self._first_microbatch = WeightCache()
+        self._cached_versions: Any = None
+        self._replays = 0
         self._inner_updates = [hook for child in self._module.children() for hook in update_hooks(child)]
 
     def _recipes_under(self, settings: Settings | None) -> list[tuple[Any, ...]]:
@@ -131,11 +131,15 @@ class Replay:
         return self._captures[0 if first else 1]
 
     def _check_weights_are_cached(self, first: bool) -> None:
-        seen: list[Any] = self._first_microbatch.entries(first, "", list(self._module.parameters()))
+        versions = versions_of(list(self._module.parameters()))
         if first:
-            seen.append(True)
-        elif not seen:
+            self._cached_versions = versions
+        elif versions != self._cached_versions:
             raise RuntimeError(f"the weights have changed since the last call with {MICROBATCH}=True")
+
+    def _check_is_latest(self, replay: int, _gradients: Any) -> None:
+        if replay != self._replays:
+            raise RuntimeError("a graphed module keeps the activations of one forward, and has run another since")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._module.training != self._training:
@@ -154,6 +158,10 @@ class Replay:
             for update in self._inner_updates:  # a replay runs no hook of a submodule
                 update(self._module, args)
             outputs = capture.forward(*tensors)
-        if self._clone_gradients:
-            _own_gradients(outputs)
+        self._replays += not in_backward()  # a recompute writes the same activations again
+        node = next((out.grad_fn for out in outputs if out.grad_fn is not None), None)
+        if node is not None:
+            node.register_prehook(functools.partial(self._check_is_latest, self._replays))
+            if self._clone_gradients:
+                _own_gradients(node)
         return capture.results.filled(outputs)

@@ -9,6 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from te_norms.quantization.delayed import capturing
 from te_norms.quantization.outputs import Outputs
+from te_norms.quantization.recall import may_see_backward
 
 
 @functools.cache
@@ -21,6 +22,11 @@ def _optimizer_steps() -> list[int]:
 
     register_optimizer_step_post_hook(count)
     return steps
+
+
+def versions_of(parameters: Sequence[Tensor]) -> Any:
+    """Differs after any visible change to `parameters`."""
+    return _optimizer_steps()[0], [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in parameters]
 
 
 class WeightCache:
@@ -36,9 +42,9 @@ class WeightCache:
 
     def entries(self, refresh: bool, scheme_text: str, parameters: Sequence[Tensor]) -> list[Outputs]:
         """The cached operands; an empty list to fill, on `refresh` or if anything visible has changed."""
-        versions = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in parameters]
         # A captured graph must fill the cache that it reads, and what it fills holds nothing until a replay.
-        made_from = scheme_text, _optimizer_steps()[0], versions, capturing(parameters[0])
+        # A cast made for evaluation has recorded no amax.
+        made_from = scheme_text, versions_of(parameters), capturing(parameters[0]), may_see_backward()
         if refresh or made_from != self._made_from:
             self.operands, self._made_from = [], made_from
         return self.operands

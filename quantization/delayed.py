@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from te_norms.quantization.scheme import DelayedRule
-from te_norms.runtime.ops import dispatch_modes
+from te_norms.runtime.ops import dispatch_modes, effect
 
 _serials = itertools.count()
 _positions = itertools.count()
@@ -40,18 +40,24 @@ def _by_gemm(scale: Tensor, amaxes: list[Any]) -> tuple[GemmSlots, ...]:
 
 def slots_of(scale: Tensor, handle: Tensor, record: bool) -> tuple[GemmSlots, ...]:
     """The slots in a graph, from a copy of the scales and the state's own scale tensor, which identifies it."""
+    if not record:
+        return _by_gemm(scale, [None] * scale.shape[0])
+    if not dispatch_modes():  # a backend that runs the graph as Python
+        state = state_with(handle)
+        state.replayed = True  # its backward sets no flag either
+        return _by_gemm(scale, state.slot_amaxes)
+    stand_ins: list[Any] = [scale.new_zeros(1) for _ in range(scale.shape[0])]
+    for slot, amax in enumerate(stand_ins):
+        amax.raise_to = functools.partial(raise_amax, handle, slot)
+    return _by_gemm(scale, stand_ins)
 
-    def stand_in(index: int) -> Tensor:
-        amax = scale.new_zeros(1)
-        amax.raise_to = functools.partial(torch.ops.te_norms.raise_amax.default, handle, index)  # type: ignore[attr-defined]
-        return amax
 
-    def amax_of(index: int) -> Tensor:
-        return stand_in(index) if dispatch_modes() else state_with(handle).slot_amaxes[index]
-
-    if record and not dispatch_modes():  # a backend that runs the graph as Python; its backward sets no flag
-        state_with(handle).replayed = True
-    return _by_gemm(scale, [amax_of(index) if record else None for index in range(scale.shape[0])])
+@effect("(Tensor scale, int slot, Tensor seen) -> ()")
+def raise_amax(scale: Tensor, slot: int, seen: Tensor) -> None:
+    state = state_with(scale)
+    amax = state.slot_amaxes[slot]
+    torch.maximum(amax, seen, out=amax)
+    state.backward_seen |= slot >= 2 * state.gemms
 
 
 def state_with(scale: Tensor) -> "ScalingState":

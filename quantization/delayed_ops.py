@@ -1,4 +1,4 @@
-"""Delayed scaling in a compiled graph: three ops that read, raise and update the state in place.
+"""Delayed scaling in a compiled graph: ops that read and update the state in place, as `raise_amax` raises it.
 
 They declare an ordered effect and no mutation. A declared mutation would raise the version of a tensor that an
 earlier forward has saved, and so forbid a second forward before the first one's backward.
@@ -37,14 +37,6 @@ def read_scales(scale: Tensor, rule: str, group: str) -> Tensor:
     """A copy, so that a graph's backward sees the scales of its forward."""
     state_with(scale).use(RULES[rule], _GROUPS[group], scale.device)
     return scale.clone()
-
-
-@effect("(Tensor scale, int slot, Tensor seen) -> ()")
-def raise_amax(scale: Tensor, slot: int, seen: Tensor) -> None:
-    state = state_with(scale)
-    amax = state.slot_amaxes[slot]
-    torch.maximum(amax, seen, out=amax)
-    state.backward_seen |= slot >= 2 * state.gemms
 
 
 @effect("(Tensor[] scales, str rule, str group, bool grad_enabled) -> ()")

@@ -27,9 +27,10 @@ def checkpoint_region() -> tuple[Any, bool]:
     return torch._C._autograd._top_saved_tensors_default_hooks(True), torch._C._is_fwd_grad_enabled()
 
 
-def _recomputes_saved_tensors() -> bool:
+def _is_reentrant_checkpoint(node: Any) -> bool:
+    """Whether `node` reruns a forward itself, rather than through the hooks that unpack its saved tensors."""
     hooks = checkpoint_region()[0]
-    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+    return not hooks or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint" or "Checkpoint" in node.name()
 
 
 @dataclasses.dataclass
@@ -84,6 +85,6 @@ class ForwardMemory(Generic[_Value]):
         if len(spans) == spans.maxlen and number < spans[0].first:
             raise RuntimeError(f"cannot recompute a forward whose recipe has since changed {len(spans)} times or more")
         # A saved tensor's node is made after the forward that it reruns; a reentrant checkpoint's node, before.
-        if _recomputes_saved_tensors():
-            return next((span for span in reversed(spans) if span.first <= number), spans[0]).value
-        return next((span for span in spans if span.last > number), spans[-1]).value
+        if _is_reentrant_checkpoint(node):
+            return next((span for span in spans if span.last > number), spans[-1]).value
+        return next((span for span in reversed(spans) if span.first <= number), spans[0]).value

@@ -3,6 +3,8 @@
 import functools
 import importlib
 import inspect
+import itertools
+import sys
 import typing
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -93,20 +95,6 @@ def op(body: _Function) -> _Function:
     return typing.cast(_Function, call)
 
 
-def effect(schema: str, fake: Callable[..., Any] = lambda *_: None) -> Callable[[Callable[..., Any]], Any]:
-    """Registers a function as an op with side effects: a compiled graph keeps all such ops, in their order."""
-
-    def register(body: Callable[..., Any]) -> Any:
-        name = f"te_norms::{body.__name__}"
-        _LIBRARY.define(body.__name__ + schema, tags=(torch.Tag.pt2_compliant_tag,))
-        _LIBRARY.impl(body.__name__, body, "CompositeExplicitAutograd")
-        torch.library.register_fake(name, fake, lib=_LIBRARY)
-        torch.library._register_effectful_op(name, torch._library.effects.EffectType.ORDERED, lib=_LIBRARY)
-        return torch.fx.has_side_effect(getattr(torch.ops.te_norms, body.__name__).default)
-
-    return register
-
-
 GRAPH_ENTRIES: list[Callable[..., Any]] = []
 
 
@@ -117,6 +105,8 @@ def graph_entry(function: _Function) -> _Function:
     and it must get every tensor that it uses through them.
     """
     GRAPH_ENTRIES.append(function)
+    if "te_norms.runtime.dynamo" in sys.modules:  # defined after the first compilation
+        torch.compiler.allow_in_graph(function)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
@@ -126,6 +116,39 @@ def graph_entry(function: _Function) -> _Function:
         return function(*arguments)
 
     return typing.cast(_Function, call)
+
+
+def _never_recomputed(registered: Any, arguments: tuple[Any, ...]) -> Any:
+    """Calls an op, exempting it from any traced checkpoint: an effect cannot be repeated in a compiled backward."""
+    tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    if tracing is None:
+        return registered(*arguments)
+    nodes = tracing.tracer.graph.nodes
+    before = len(nodes)
+    result = registered(*arguments)
+    for node in itertools.islice(reversed(nodes), len(nodes) - before):
+        node.meta.pop("recompute", None)
+    return result
+
+
+def effect(schema: str, fake: Callable[..., Any] = lambda *_: None) -> Callable[[_Function], _Function]:
+    """Registers a function as an op with side effects: a compiled graph runs each such op once, and in order."""
+
+    def register(body: _Function) -> _Function:
+        name = f"te_norms::{body.__name__}"
+        _LIBRARY.define(body.__name__ + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.impl(body.__name__, body, "CompositeExplicitAutograd")
+        torch.library.register_fake(name, fake, lib=_LIBRARY)
+        torch.library._register_effectful_op(name, torch._library.effects.EffectType.ORDERED, lib=_LIBRARY)
+        registered = torch.fx.has_side_effect(getattr(torch.ops.te_norms, body.__name__).default)
+
+        def call(*arguments: Any) -> Any:
+            return _never_recomputed(registered, arguments)
+
+        call.__name__ = call.__qualname__ = body.__name__
+        return typing.cast(_Function, graph_entry(torch.fx.has_side_effect(call)))
+
+    return register
 
 
 def lazy_module(name: str) -> Callable[[], Any]:

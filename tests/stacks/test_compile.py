@@ -11,6 +11,7 @@ from tests.stacks.training import (
     WIDTH,
     Block,
     assert_same,
+    assert_tracks,
     batch,
     compiled,
     linear,
@@ -22,14 +23,20 @@ from tests.stacks.training import (
 )
 
 
-@pytest.mark.parametrize("recipe", [None, *RECIPES])
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_bound_recipe_trains_as_eager_with_one_graph_for_all_lengths(default_device, recipe):
     model, twin = twins(Block(default_device), recipe)
-    call, tokens = compiled(model, default_device, dynamic=True), (48, 32, 80, 7).__getitem__
+    call, tokens = compiled(model, default_device, dynamic=True), (160, 32, 300, 7).__getitem__
     record = train(model, call, steps=[0], tokens=tokens)
     with no_recompile():
         record += train(model, call, steps=[1, 2, 3], tokens=tokens)
     assert_same(record, train(twin, steps=range(4), tokens=tokens))
+
+
+def test_high_precision_tracks_eager(default_device):
+    """Inductor may take a bias out of its GEMM, which changes the last bit."""
+    model, twin = twins(Block(default_device))
+    assert_tracks(train(model, compiled(model, default_device)), train(twin), 1e-5)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -41,7 +48,7 @@ def test_autocast(default_device, recipe, where):
         with te.autocast(recipe=recipe):
             return model(x)
 
-    call = compiled(model if where == "outside" else inside, default_device)
+    call = compiled(model if where == "outside" else inside, default_device, recipe == "delayed")
     around = recipe if where == "outside" else None
     record = train(model, call, around, steps=[0])
     with no_recompile():
@@ -200,12 +207,11 @@ def test_inductor_keeps_the_scaling_ops_in_order(default_device):
 
 def test_torch_autocast_with_fp32_parameters(default_device):
     model, twin = twins(Block(default_device), "current")
-    backend = {"backend": "aot_eager"}  # inductor would not round the bf16 sum as eager does
 
     def in_bf16(call):
         return torch.autocast(default_device.type, torch.bfloat16)(call)
 
-    call = compiled(model, default_device, **backend)
+    call = compiled(model, default_device, inductor=False)
     assert_same(train(model, in_bf16(call), steps=[0]), train(twin, in_bf16(twin), steps=[0]))
 
 

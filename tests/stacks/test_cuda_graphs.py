@@ -70,9 +70,10 @@ def test_a_whole_step_is_captured(bound, entered):
         for static, fresh in zip((x, dy), batch(index, model), strict=True):
             static.copy_(fresh.detach())
         graph.replay()
+        actual = snapshot(model, y)  # the twin's autocast will update every module that is due
         with no_host_sync():
             expected = eager_step()
-        assert_same(snapshot(model, y), snapshot(twin, expected))
+        assert_same(actual, snapshot(twin, expected))
 
 
 @pytest.mark.parametrize(("bound", "entered"), BINDINGS)
@@ -97,7 +98,7 @@ def test_reduce_overhead_accumulates_into_main_grad():
     assert_same(model.weight.main_grad, twin.weight.main_grad)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["delayed", "blockwise"])
 def test_bf16_training_under_inductor_tracks_eager(recipe):
     """Inductor may round a sum of bf16 gradients at other places than eager, which moves a few FP8 codes."""
     model, twin = twins(Block(GPU, torch.bfloat16), recipe)

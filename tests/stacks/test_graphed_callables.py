@@ -102,6 +102,8 @@ def test_a_call_that_the_graph_cannot_serve_is_refused(on_cpu):
         model(x.clone().requires_grad_())
     with te.autocast(recipe="rowwise"), pytest.raises(RuntimeError, match="another recipe"):
         model(x)
+    with pytest.raises(RuntimeError, match="activations of one forward"):
+        (model(x) + model(x)).sum().backward()
     with pytest.raises(ValueError, match="graphed already"):
         te.make_graphed_callables(model, (x,))
 

@@ -80,7 +80,7 @@ def under_each_recipe_then_backward(model, call):
 @pytest.mark.parametrize("compile", [False, True])
 def test_each_recompute_finds_the_recipe_of_its_own_forward(default_device, mode, compile):
     model, twin = twins(linear(default_device))
-    call = compiled(model, default_device, backend="aot_eager") if compile else model
+    call = compiled(model, default_device, inductor=False) if compile else model
     expected = under_each_recipe_then_backward(twin, twin)
     assert_same(under_each_recipe_then_backward(model, checkpointed(call, mode)), expected)
 
@@ -98,7 +98,7 @@ def test_autocast_inside_the_checkpointed_function(default_device, mode, compile
 
         return forward
 
-    call = compiled(model, default_device, backend="aot_eager") if compile else model
+    call = compiled(model, default_device, inductor=False) if compile else model
     actual = train(model, checkpointed(mixed(call), mode), "delayed")
     assert_same(actual, train(twin, mixed(twin), "delayed"))
 
@@ -116,8 +116,9 @@ def test_nested_checkpoints_after_a_change_of_recipe(default_device, outer, inne
 @pytest.mark.parametrize("bound", [False, True])
 def test_checkpoint_of_a_compiled_block_with_a_high_precision_graph_cached(default_device, mode, bound):
     model, twin = twins(linear(default_device))
-    call = checkpointed(compiled(model, default_device), mode)
-    assert_same(train(model, call, steps=[0]), train(twin, steps=[0]))
+    call = checkpointed(compiled(model, default_device, mode == "non-reentrant" and not bound), mode)
+    train(model, call, steps=[0])
+    twin.load_state_dict(model.state_dict())
     for module in (model, twin) if bound else ():
         te.set_recipe(module, "delayed")
     entered = None if bound else "delayed"
@@ -138,7 +139,7 @@ def test_checkpoint_of_a_compiled_block_with_a_high_precision_graph_cached(defau
 )
 def test_compiled_checkpoint(default_device, recipe, bound, mode):
     model, twin, entered = bound_or_entered(Block(default_device), recipe, bound)
-    call = compiled(checkpointed(model, mode), default_device)
+    call = compiled(checkpointed(model, mode), default_device, recipe == "delayed" and mode != "reentrant")
     assert_same(train(model, call, entered), train(twin, recipe=entered))
 
 

@@ -93,8 +93,9 @@ def assert_tracks(actual, expected, tolerance):
                 assert error <= tolerance * tensor.double().norm(), f"{name} at step {step}"
 
 
-def compiled(function, device, **options):
-    backend = "inductor" if device.type == "cuda" else "aot_eager"
+def compiled(function, device, inductor=True, **options):
+    """Inductor is slow to start, so it serves on the GPU alone, and there for one case of each kind."""
+    backend = "inductor" if inductor and device.type == "cuda" else "aot_eager"
     return torch.compile(function, **({"fullgraph": True, "backend": backend} | options))
 
 
