@@ -84,7 +84,7 @@ def _apply(
     options = norm_options(False, float(eps), float(offset), casting_mode, x.dtype)
     request = request_for(*order[:3], x.dtype, True)
     parts: Any = (None,) * 4 if order[0] is None else allocate(request._replace(dense=False), x.shape, x.device)[1:5]
-    arguments = (encode(options), encode(request), x, residual, weight, *order[3:], *parts)
+    arguments: Any = (encode(options), encode(request), x, residual, weight, *order[3:], *parts)
     if dispatch_modes():
         _registered(*arguments)
     else:

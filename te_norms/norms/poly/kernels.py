@@ -5,6 +5,8 @@ With `unit = u^p * rstd` for each power `p`, whose weight's gradient is the tota
     dx = shrink * sum over p of (w * p * rstd * u^(p-1) * (dy - unit * mean(dy * unit)))
 """
 
+# Kernels grow tuples from `()`, and Triton allows no annotation on them.
+# mypy: disable-error-code="assignment, misc"
 import triton
 import triton.language as tl
 
