@@ -1,6 +1,7 @@
 """`compare`: what each recipe does to a model's results, before any training and on any device."""
 
 import contextlib
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -46,14 +47,21 @@ class Comparison:
         return table(("recipe", "loss", "change", "output error", "layers that suffer most"), rows)
 
 
+def _stateless(recipe: Recipe | str) -> Recipe:
+    """Without its rule, delayed scaling casts as it does before it has any history, and touches no module's state."""
+    recipe = copy.copy(as_recipe(recipe))
+    vars(recipe).update(_rule=None, _rule_key="")
+    return recipe
+
+
 def _labelled(recipes: Recipes) -> dict[str, Recipe]:
     if isinstance(recipes, Mapping):
-        labelled = {label: as_recipe(recipe) for label, recipe in recipes.items()}
+        labelled = {label: _stateless(recipe) for label, recipe in recipes.items()}
     else:
         labelled = {}
         for index, recipe in enumerate(recipes if isinstance(recipes, (list, tuple)) else [recipes]):
             label = recipe if isinstance(recipe, str) else type(recipe).__name__
-            labelled[f"{label} #{index}" if label in labelled else label] = as_recipe(recipe)  # type: ignore[arg-type]
+            labelled[f"{label} #{index}" if label in labelled else label] = _stateless(recipe)  # type: ignore[arg-type]
     if not labelled:
         raise ValueError("compare needs at least one recipe")
     return labelled
@@ -82,20 +90,15 @@ def _relative(squares: Tensor) -> float:
 
 @contextlib.contextmanager
 def _on_trial(model: nn.Module) -> Iterator[None]:
-    """Has `model` converted, in eval mode and with blank scaling state, and then puts all of that back."""
+    """Has `model` converted and in eval mode, and then puts it back."""
     with contextlib.ExitStack() as stack:
         if not fp8_modules(model) and not any(map(is_converted, model.modules())):
             convert(model, None)
             stack.callback(revert, model)
-        layers = fp8_modules(model)
-        if not layers:
+        if not fp8_modules(model):
             raise ValueError(f"{type(model).__name__} has no linear layer that can run in FP8")
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
-        for layer in layers:
-            state = vars(layer._scaling)
-            stack.callback(state.update, dict(state))
-            layer._scaling.release()
         model.eval()
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # a graph for each recipe would not pay

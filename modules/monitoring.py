@@ -19,7 +19,7 @@ from te_norms.modules.inspection import Run, table, wrapped_runs
 from te_norms.quantization import reference
 from te_norms.quantization.formats import ENCODINGS
 from te_norms.quantization.outputs import Outputs, Request
-from te_norms.quantization.spec import TENSOR, Spec
+from te_norms.quantization.spec import ROW, TENSOR, Spec
 from te_norms.quantization.tensor import QuantizedTensor
 from te_norms.runtime.device import holds_data
 from te_norms.runtime.options import decode, encode
@@ -67,8 +67,11 @@ def _measure(values: Tensor, out: Outputs, spec: Spec) -> _Tally:
     if data is None:
         values, data, scale_inv = values.T, out.data_t, out.columnwise_scale_inv
     rows, cols = values.shape
-    scale_inv = reference.unswizzle(scale_inv) if spec.swizzled else scale_inv
-    limit = reference.dequantize(torch.full_like(values, ENCODINGS[spec.dtype].max), scale_inv[:rows], spec.block)
+    if spec.swizzled:
+        scale_inv = reference.unswizzle(scale_inv)
+    elif spec.block == ROW:
+        scale_inv = scale_inv[:rows]  # the rest is padding
+    limit = reference.dequantize(torch.full_like(values, ENCODINGS[spec.dtype].max), scale_inv, spec.block)
     clipped = values.abs() > limit * _ROUNDING_SLACK
     flushed = (values != 0) & (data[:rows, :cols].float() == 0)
     return _Tally(reference.block_amax(values, TENSOR), torch.stack((clipped.sum(), flushed.sum())), values.numel())

@@ -19,6 +19,9 @@ class Swapped(nn.Module):
     def _adopt(self) -> None:
         """Takes the place of a constructor."""
 
+    def _release(self) -> None:
+        """Undoes whatever `_adopt` did besides setting attributes."""
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # Pickle cannot find a generated class by its name.
         return _blank, (self._mixin, self._original), self.__getstate__()
@@ -48,6 +51,7 @@ def can_unswap(module: Swapped) -> bool:
 
 
 def unswap(module: Any) -> None:
+    module._release()
     for name in (*module._added, "_added"):
         delattr(module, name)
     object.__setattr__(module, "__class__", module._original)

@@ -114,6 +114,9 @@ def test_a_recompute_remembers_an_autocast_that_has_exited(reentrant):
 def test_compiled_layers_share_one_graph_and_equal_eager(family, recipe):
     torch._dynamo.reset()
     model, compiled, graphs = tiny(family), tiny(family), []
+    reverted = torch.nn.Linear(4, 4)  # tracing readies every live module's scaling state, and this one has none
+    te.convert(reverted, recipe)
+    te.revert(reverted)
 
     def backend(graph, inputs):
         graphs.append(graph)

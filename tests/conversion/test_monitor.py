@@ -1,5 +1,7 @@
 """`monitor` reports the casts that really ran, and changes nothing."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -47,6 +49,16 @@ def test_block_scales_count_block_by_block(rounding, clipped):
     with te.monitor(linear) as monitor:
         linear(x)
     assert monitor.stats()["input"] == (500, clipped, 0)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_an_empty_batch_and_a_nan(recipe):
+    linear = converted_linear(recipe)
+    with te.monitor(linear) as monitor:
+        linear(torch.ones(3, 0, 48)).sum().backward()
+        assert monitor.stats()["input"] == (0, 0, 0)
+        linear(torch.full((1, 48), torch.nan))
+    assert math.isnan(monitor.stats()["input"].amax)
 
 
 def test_it_adds_up_while_entered_and_leaves_nothing_behind():
