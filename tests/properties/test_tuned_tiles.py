@@ -14,9 +14,11 @@ from te_norms.quantization.outputs import Request
 from te_norms.runtime.tuned import ROW_TILES, TILES
 from te_norms.testing.memory import GuardedMemory
 from te_norms.testing.properties.casting import Delayed, assert_outputs
+from tests.conftest import PROFILE
 from tests.properties.helpers import BF16, check_norm_against_float64, randn
 
 DENSE = Request(BF16, dense=True)
+TUNED_WIDTHS = sorted({width for kinds in ROW_TILES.values() for table in kinds.values() for width in table})
 _SCALINGS = {
     "": (specs.TENSOR, "exact"),
     "_lines": (specs.ROW, "exact"),
@@ -78,9 +80,7 @@ def test_transposed_bytes(kernel_device, family, kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "width", sorted({width for kinds in ROW_TILES.values() for table in kinds.values() for width in table})
-)
+@pytest.mark.parametrize("width", TUNED_WIDTHS if PROFILE.every_case else TUNED_WIDTHS[1::5])
 def test_each_tuned_width(kernel_device, width):
     """With more rows than the backward kernel has programs."""
     check_norm_against_float64(randn(2**22 // width // 16 * 16 + 304, width, device=kernel_device), False)

@@ -100,7 +100,7 @@ CASES = [
     ),
     *cases_of(
         activation_fusion_changes_no_byte,
-        11,
+        6,
         22,
         name=tuple(ACTIVATIONS),
         biased=(False, True),

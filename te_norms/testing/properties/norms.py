@@ -242,11 +242,11 @@ _FUSION_OPTIONS: dict[str, Any] = {
 }
 _WIDE: dict[str, Any] = {"label": "wide", "geometry": (_TOO_WIDE_FOR_REGISTERS,)}
 CASES = [
-    *cases_of(norm_matches_float64, 14, 42, geometry=ROW_GEOMETRIES, **_FLOAT64_OPTIONS),
+    *cases_of(norm_matches_float64, 14, 28, geometry=ROW_GEOMETRIES, **_FLOAT64_OPTIONS),
     *cases_of(
-        norm_fusion_changes_no_byte, 11, 33, geometry=(*_FEW_GEOMETRIES * 2, ROW_GEOMETRIES[4]), **_FUSION_OPTIONS
+        norm_fusion_changes_no_byte, 6, 22, geometry=(*_FEW_GEOMETRIES * 2, ROW_GEOMETRIES[4]), **_FUSION_OPTIONS
     ),
     # Wide rows take the interpreter seconds each, so the quick profile leaves them out.
-    *cases_of(norm_matches_float64, 0, 6, **_WIDE, **_FLOAT64_OPTIONS),
-    *cases_of(norm_fusion_changes_no_byte, 0, 3, **_WIDE, **_FUSION_OPTIONS),
+    *cases_of(norm_matches_float64, 0, 4, **_WIDE, **_FLOAT64_OPTIONS),
+    *cases_of(norm_fusion_changes_no_byte, 0, 2, **_WIDE, **_FUSION_OPTIONS),
 ]

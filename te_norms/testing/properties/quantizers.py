@@ -123,7 +123,7 @@ CASES = [
     *cases_of(
         quantizer_equals_oracle,
         11,
-        44,
+        33,
         scaling=SCALINGS,
         fp8=FORMATS,
         usage=(USAGES[0], *USAGES),

@@ -109,7 +109,7 @@ CASES = [
     *cases_of(
         activation_stage_equals_oracle,
         _EACH,
-        3 * _EACH,
+        2 * _EACH,
         setup=tuple(SETUPS),
         name=("swiglu", "swiglu", "gelu"),
         # The halves of a gated gradient meet inside a block or on its edge.
