@@ -28,10 +28,12 @@ def modules_stay_sharded_over_tokens(world, mode):
         shards = [distribute_tensor(tensor.clone(), world.mesh, [Shard(1)]) for tensor in inputs]
         with CommDebugMode() as communication:
             split(shards[0], residual=shards[1])
+        passed_back = []  # not `.grad`, which torch 2.11 replicates as it stores an uneven one
+        shards[0].requires_grad_().register_hook(passed_back.append)
         outputs, actual = _results(lambda x, r, call=call: call(x, residual=r), shards, [*split.parameters()])
         assert_close(actual, _results(lambda x, r, norm=norm: norm(x, residual=r), inputs, [*norm.parameters()])[1])
         assert communication.get_total_counts() == 0
-        assert all(tensor.placements == (Shard(1),) for tensor in (*outputs, shards[0].grad))
+        assert [tensor.placements for tensor in (*outputs, *passed_back)] == [(Shard(1),)] * 3
         assert split.weight.grad.placements == (Replicate(),)
 
 

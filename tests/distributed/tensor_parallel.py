@@ -22,6 +22,7 @@ from te_norms.quantization.delayed import Slot
 from te_norms.quantization.formats import E4M3
 from te_norms.quantization.outputs import Request
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, MX_BLOCK, ROW, TENSOR, Spec
+from te_norms.runtime.device import assume_capabilities, target_capabilities
 from tests.distributed.common import (
     assert_matches_one_process,
     batch_for,
@@ -45,6 +46,12 @@ def styles_on_the_kernels(world, recipe):
     with te.use_backend("triton"):
         results = train(layer, *map(own, batch_for(layer)))
     assert_matches_one_process(world, recipe, results, own)
+
+
+def styles_on_hoppers_gemms(world, recipe):
+    """The gathered operands go to torch's scaled matmul, which the CPU has for whole tensors and for rows."""
+    with assume_capabilities(target_capabilities("sm_90")._replace(kernels=False)):
+        styles(world, recipe, 1)
 
 
 def three_ranks_pair_the_gated_halves(world):

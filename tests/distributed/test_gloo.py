@@ -21,6 +21,7 @@ TWO_RANKS = [
     *(f"data_parallel.checkpoint_resumes_and_loads_in_one_process-{kind}" for kind in ("fsdp", "tp")),
     *(f"tensor_parallel.styles-{recipe}{sequence}" for sequence in ("", "-1") for recipe in RECIPES),
     "tensor_parallel.styles-none-0",
+    *(f"tensor_parallel.styles_on_hoppers_gemms-{recipe}" for recipe in ("current", "mxfp8")),
     *(f"tensor_parallel.compiled-{case}" for case in ("none", "delayed-1", "mxfp8-1")),
     "tensor_parallel.full_state_dict_equals_one_process",
     "tensor_parallel.gathered_operands_have_the_bytes_of_one_process",
