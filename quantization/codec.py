@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INFINITY_BITS = tl.constexpr(0x7F800000)
 MANTISSA = tl.constexpr(0x7FFFFF)
 SMALLEST_E8M0 = tl.constexpr(0x400000)  # 2^-127, a subnormal
@@ -21,11 +22,34 @@ def magnitude_bits(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def widen(values: tl.tensor) -> tl.tensor:
+    if not INTERPRETED and values.dtype == tl.bfloat16 and tl.target_info.is_cuda():
+        # One instruction for each value. And where the compiler sees a plain cast, it transposes the input and
+        # computes everything again in the second layout.
+        ptx: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        wide = tl.inline_asm_elementwise(ptx, "=&r,=r,r", [values], tl.float32, is_pure=True, pack=2)
+    else:
+        wide = values.to(tl.float32)
+    return wide
+
+
+@triton.jit
 def round_to(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if DTYPE == "bfloat16":
         values = values.to(tl.bfloat16).to(tl.float32)
     elif DTYPE == "float16":
         values = values.to(tl.float16).to(tl.float32)
+    return values
+
+
+@triton.jit
+def round_result(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    if FORMAT.dtype == "bfloat16" and FORMAT.native_cast and not INTERPRETED:
+        # One full-rate instruction where the round trip takes two, one of them slow.
+        ptx: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+        values = tl.inline_asm_elementwise(ptx, "=r,r", [values], tl.float32, is_pure=True, pack=1)
+    else:
+        values = round_to(values, FORMAT.dtype)
     return values
 
 
@@ -84,9 +108,13 @@ def _encode_in_software(scaled: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def encode(values: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """`values * scale` in FP8, to nearest even and saturating."""
-    scaled = values * scale + values * 0.0  # the second term turns an infinity into NaN, which saturation keeps
+def scaled_for_cast(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return values * scale + values * 0.0  # the second term turns an infinity into NaN, which saturation keeps
+
+
+@triton.jit
+def encode(scaled: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """FP8 codes, to nearest even and saturating."""
     if not FORMAT.native_cast:
         codes = _encode_in_software(scaled, FORMAT)
     elif FORMAT.mantissa_bits == 3:
@@ -94,6 +122,38 @@ def encode(values: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tens
     else:
         codes = scaled.to(tl.float8e5)
     return codes
+
+
+@triton.constexpr_function
+def _packing_ptx(mantissa_bits: int, count: int) -> str:
+    cast = f"cvt.rn.satfinite.{'e4m3' if mantissa_bits == 3 else 'e5m2'}x2.f32"
+    if count == 2:
+        return f"{cast} $0, $2, $1;"
+    return f"{{ .reg .b16 low, high; {cast} low, $2, $1; {cast} high, $4, $3; mov.b32 $0, {{low, high}}; }}"
+
+
+@triton.jit
+def encode_packed(groups: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """The codes along the last of three axes, two or four, as one little-endian integer."""
+    if groups.shape[2] == 2:
+        parts = tl.split(groups)
+    else:
+        even, odd = tl.split(tl.reshape(groups, (groups.shape[0], groups.shape[1], 2, 2)))
+        first, third = tl.split(even)
+        second, fourth = tl.split(odd)
+        parts = (first, second, third, fourth)
+    if FORMAT.native_cast and not INTERPRETED:
+        ptx: tl.constexpr = _packing_ptx(FORMAT.mantissa_bits, len(parts))
+        if len(parts) == 2:
+            packed = tl.inline_asm_elementwise(ptx, "=h,r,r", parts, tl.uint16, is_pure=True, pack=1)
+        else:
+            packed = tl.inline_asm_elementwise(ptx, "=r,r,r,r,r", parts, tl.uint32, is_pure=True, pack=1)
+    else:
+        packed = tl.zeros(parts[0].shape, tl.uint32)
+        for i in tl.static_range(len(parts)):
+            packed |= encode(parts[i], FORMAT).to(tl.uint8, bitcast=True).to(tl.uint32) << (8 * i)
+        packed = packed.to(tl.uint16) if len(parts) == 2 else packed
+    return packed
 
 
 @triton.jit

@@ -40,6 +40,7 @@ class StoreFormat(NamedTuple):
     measure: bool  # take the amaxes that those two directions need, and cast nothing
     skippable: bool  # a measuring pass that is needed only if the given scale turns out to be unset
     whole_rows: bool  # a program holds entire rows, so row scales need no measuring pass
+    interleave: int  # rows that a thread packs together for the transposed copy
 
     dtype: str
     pad: int
@@ -100,6 +101,7 @@ def store_format(request: Request, record: bool, device: Capabilities) -> StoreF
         measure=False,
         skippable=False,
         whole_rows=False,
+        interleave=1,
         dtype=dtype_name(request.dtype),
         pad=request.pad,
         block_rows=spec.block[0],

@@ -6,7 +6,15 @@
 import triton
 import triton.language as tl
 
-from te_norms.quantization.codec import encode, magnitude_bits, reciprocal, round_to, scales_from_amax
+from te_norms.quantization.codec import (
+    encode,
+    encode_packed,
+    magnitude_bits,
+    reciprocal,
+    round_result,
+    scaled_for_cast,
+    scales_from_amax,
+)
 
 
 @triton.jit
@@ -18,6 +26,16 @@ def padded(size: tl.tensor, PAD: tl.constexpr) -> tl.tensor:
 def program_index(FORMAT: tl.constexpr) -> tl.tensor:
     """A measuring pass runs backwards, so that what it leaves in L2 is what the casting pass reads first."""
     return tl.num_programs(0) - 1 - tl.program_id(0) if FORMAT.measure else tl.program_id(0)
+
+
+@triton.jit
+def tile_rows(first_row: tl.tensor, HEIGHT: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+    """The rows of a tile. A thread gets rows that are far apart in the tile; interleaving makes those neighbours in
+    the matrix, so that the thread can pack them into one word of the transposed copy."""
+    lane = tl.arange(0, HEIGHT)
+    if FORMAT.interleave > 1:
+        lane = lane % (HEIGHT // FORMAT.interleave) * FORMAT.interleave + lane // (HEIGHT // FORMAT.interleave)
+    return first_row + lane
 
 
 @triton.jit
@@ -47,11 +65,11 @@ def _tensor_scale(sink: tl.tuple, is_first: tl.tensor, FORMAT: tl.constexpr) -> 
 
 
 @triton.jit
-def _encode_blocks(tile: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, FORMAT: tl.constexpr) -> tl.tuple:
-    """The codes of `tile`, and the `scale_inv` of each of its HEIGHT x WIDTH blocks."""
+def _scale_blocks(tile: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, FORMAT: tl.constexpr) -> tl.tuple:
+    """`tile` scaled for its cast, and the `scale_inv` of each of its HEIGHT x WIDTH blocks."""
     blocks = tl.reshape(tile, (tile.shape[0] // HEIGHT, HEIGHT, tile.shape[1] // WIDTH, WIDTH))
     scale, scale_inv = scales_from_amax(tl.max(tl.max(magnitude_bits(blocks), 3), 1), FORMAT)
-    return tl.reshape(encode(blocks, scale[:, None, :, None], FORMAT), tile.shape), scale_inv
+    return tl.reshape(scaled_for_cast(blocks, scale[:, None, :, None]), tile.shape), scale_inv
 
 
 @triton.jit
@@ -77,7 +95,10 @@ def _store_block_scales(
     first_row, first_col, col_end, rows, cols = place
     HEIGHT: tl.constexpr = FORMAT.block_cols if TRANSPOSED else FORMAT.block_rows
     WIDTH: tl.constexpr = FORMAT.block_rows if TRANSPOSED else FORMAT.block_cols
-    down = (first_row // HEIGHT + tl.arange(0, scale_inv.shape[0]))[:, None]
+    if HEIGHT == 1:
+        down = tile_rows(first_row, scale_inv.shape[0], FORMAT)[:, None]
+    else:
+        down = (first_row // HEIGHT + tl.arange(0, scale_inv.shape[0]))[:, None]
     across = (first_col // WIDTH + tl.arange(0, scale_inv.shape[1]))[None, :]
     if TRANSPOSED:
         offset = _scale_offset(across, down, cols, rows, FORMAT)
@@ -87,31 +108,48 @@ def _store_block_scales(
 
 
 @triton.jit
-def _store_fp8(tile: tl.tensor, scale: tl.tensor, place: tl.tuple, sink: tl.tuple, FORMAT: tl.constexpr) -> None:
-    """Casts one tile. `scale` is the tensor's or each row's; blocks and columns find their own."""
+def _store_rowwise(tile: tl.tensor, scale: tl.tensor, place: tl.tuple, sink: tl.tuple, FORMAT: tl.constexpr) -> None:
     first_row, first_col, col_end, rows, cols = place
-    row, col = first_row + tl.arange(0, tile.shape[0]), first_col + tl.arange(0, tile.shape[1])
-    if FORMAT.rowwise:
-        if FORMAT.block_cols == 0:
-            codes = encode(tile, scale, FORMAT)
-        else:
-            codes, scale_inv = _encode_blocks(tile, FORMAT.block_rows, FORMAT.block_cols, FORMAT)
-            _store_block_scales(sink.scale_inv, scale_inv, place, False, FORMAT)
-        mask = (row < rows)[:, None] & (col < col_end)[None, :]
-        tl.store(sink.data + row[:, None] * cols + col[None, :], codes, mask)
-    if FORMAT.columnwise:
-        if FORMAT.block_rows == 0:
-            codes_t = encode(tile, scale, FORMAT)
-        elif FORMAT.block_cols == 0:
-            col_scale, col_scale_inv = scales_from_amax(_measured(sink.measured + rows + col, col < col_end), FORMAT)
-            if first_row == 0:
-                tl.store(sink.scale_inv_t + col, col_scale_inv, col < col_end)
-            codes_t = encode(tile, col_scale[None, :], FORMAT)
-        else:
-            codes_t, scale_inv_t = _encode_blocks(tile, FORMAT.block_cols, FORMAT.block_rows, FORMAT)
-            _store_block_scales(sink.scale_inv_t, scale_inv_t, place, True, FORMAT)
-        mask_t = (col < col_end)[:, None] & (row < rows)[None, :]
-        tl.store(sink.data_t + col.to(tl.int64)[:, None] * rows + row[None, :], tl.trans(codes_t), mask_t)
+    row, col = tile_rows(first_row, tile.shape[0], FORMAT), first_col + tl.arange(0, tile.shape[1])
+    if FORMAT.block_cols == 0:
+        scaled = scaled_for_cast(tile, scale)
+    else:
+        scaled, scale_inv = _scale_blocks(tile, FORMAT.block_rows, FORMAT.block_cols, FORMAT)
+        _store_block_scales(sink.scale_inv, scale_inv, place, False, FORMAT)
+    offset = row[:, None] * cols + col[None, :]
+    if FORMAT.interleave > 1:
+        offset = tl.max_contiguous(offset, (1, 8))  # longer runs would leave a thread fewer rows
+    tl.store(sink.data + offset, encode(scaled, FORMAT), (row < rows)[:, None] & (col < col_end)[None, :])
+
+
+@triton.jit
+def _store_columnwise(tile: tl.tensor, scale: tl.tensor, place: tl.tuple, sink: tl.tuple, FORMAT: tl.constexpr) -> None:
+    first_row, first_col, col_end, rows, _ = place
+    col = first_col + tl.arange(0, tile.shape[1])
+    if FORMAT.block_rows == 0:
+        scaled = scaled_for_cast(tile, scale)
+    elif FORMAT.block_cols == 0:
+        col_scale, col_scale_inv = scales_from_amax(_measured(sink.measured + rows + col, col < col_end), FORMAT)
+        if first_row == 0:
+            tl.store(sink.scale_inv_t + col, col_scale_inv, col < col_end)
+        scaled = scaled_for_cast(tile, col_scale[None, :])
+    else:
+        scaled, scale_inv = _scale_blocks(tile, FORMAT.block_cols, FORMAT.block_rows, FORMAT)
+        _store_block_scales(sink.scale_inv_t, scale_inv, place, True, FORMAT)
+
+    PACK: tl.constexpr = FORMAT.interleave
+    if PACK > 1:
+        groups = tl.permute(tl.reshape(scaled, (PACK, tile.shape[0] // PACK, tile.shape[1])), (1, 2, 0))
+        codes = encode_packed(groups, FORMAT)
+        target = sink.data_t.to(tl.pointer_type(codes.dtype), bitcast=True)
+        first_row, rows = first_row // PACK, tl.multiple_of(rows // PACK, 16 // PACK)
+    else:
+        # The extra term changes no value, but keeps this cast apart from the rowwise one: ptxas 12 miscompiles
+        # a cast whose result is both stored whole and taken apart for a transpose.
+        codes, target = encode(scaled + tile * 0.0, FORMAT), sink.data_t
+    row = first_row + tl.arange(0, codes.shape[0])
+    mask = (col < col_end)[:, None] & (row < rows)[None, :]
+    tl.store(target + col.to(tl.int64)[:, None] * rows + row[None, :], tl.trans(codes), mask)
 
 
 @triton.jit
@@ -127,16 +165,17 @@ def store_tiles(
 ) -> None:
     """Stores fp32 `tiles` of a rows x cols result. They must be zero outside it, and `first_row` is 64-bit.
 
-    Tile `i` starts at column `first_col + i * step` and owns no column from `(i + 1) * step` on.
+    Their rows are `tile_rows`. Tile `i` starts at column `first_col + i * step` and owns no column from
+    `(i + 1) * step` on.
     """
     HEIGHT: tl.constexpr = tiles[0].shape[0]
     WIDTH: tl.constexpr = tiles[0].shape[1]
-    row = first_row + tl.arange(0, HEIGHT)
+    row = tile_rows(first_row, HEIGHT, FORMAT)
     fp8_rows, fp8_cols = padded(rows, FORMAT.pad), padded(cols, FORMAT.pad)
     rounded = ()
     peak = tl.zeros((HEIGHT, WIDTH), tl.int32)
     for i in tl.static_range(len(tiles)):
-        rounded += (round_to(tiles[i], FORMAT.dtype),)
+        rounded += (round_result(tiles[i], FORMAT),)
         peak = magnitude_bits(rounded[i]) if i == 0 else tl.maximum(peak, magnitude_bits(rounded[i]))
 
     scale = tl.full((), 1.0, tl.float32)
@@ -161,7 +200,10 @@ def store_tiles(
             tl.store(sums, tl.sum(rounded[i], 0), owned & (first_row < rows))
         if not FORMAT.measure:
             place = (first_row, start, tl.minimum(fp8_cols, (i + 1) * step), fp8_rows, fp8_cols)
-            _store_fp8(rounded[i], scale, place, sink, FORMAT)
+            if FORMAT.rowwise:
+                _store_rowwise(rounded[i], scale, place, sink, FORMAT)
+            if FORMAT.columnwise:
+                _store_columnwise(rounded[i], scale, place, sink, FORMAT)
         elif FORMAT.block_rows == 1 and FORMAT.columnwise:
             _raise_amax(sink.measured + fp8_rows + col, tl.max(magnitude_bits(rounded[i]), 0), owned)
 

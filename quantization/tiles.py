@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from te_norms.quantization.codec import widen
 from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.sink import Sink, StoreFormat, make_sink, measuring_format, store_format
-from te_norms.quantization.store import padded, program_index
+from te_norms.quantization.store import padded, program_index, tile_rows
 from te_norms.runtime.device import Capabilities
 from te_norms.runtime.launch import Launch
 from te_norms.runtime.reduce import sum_partials
@@ -28,17 +29,17 @@ def locate_tile(cols: tl.tensor, FORMAT: tl.constexpr, TILE: tl.constexpr) -> tl
     across = (padded(cols, TILE.pad) + (TILE.cols - 1)) // TILE.cols
     first_row = (index // across).to(tl.int64) * TILE.rows
     first_col = index % across * TILE.cols
-    return first_row, first_col, first_row + tl.arange(0, TILE.rows), first_col + tl.arange(0, TILE.cols)
+    return first_row, first_col, tile_rows(first_row, TILE.rows, FORMAT), first_col + tl.arange(0, TILE.cols)
 
 
 @triton.jit
 def load_tile(pointer: tl.tensor, stride: tl.tensor, row: tl.tensor, col: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(pointer + row[:, None] * stride + col[None, :], mask, other=0.0).to(tl.float32)
+    return widen(tl.load(pointer + row[:, None] * stride + col[None, :], mask, other=0.0))
 
 
 @triton.jit
 def load_vector(pointer: tl.tensor, index: tl.tensor, size: tl.tensor) -> tl.tensor:
-    return tl.load(pointer + index, index < size, other=0.0).to(tl.float32)
+    return widen(tl.load(pointer + index, index < size, other=0.0))
 
 
 class TileGrid(NamedTuple):
@@ -73,6 +74,16 @@ def _covering(tile: Tile, formats: tuple[StoreFormat, ...]) -> Tile:
     return tile._replace(rows=rows, cols=cols)
 
 
+def _interleave(tile: Tile, formats: tuple[StoreFormat, ...]) -> int:
+    transposing = [fmt for fmt in formats if fmt.columnwise and not fmt.measure]
+    # Words need aligned rows, and reordered rows must not cross from one block into another.
+    aligned = all(fmt.pad % 16 == 0 and fmt.block_cols in (0, tile.rows) for fmt in transposing)
+    if not transposing or not aligned or any(1 < fmt.block_rows < tile.rows for fmt in formats):
+        return 1
+    rows_per_thread = tile.rows * tile.cols // (tile.warps * 32 * 8)
+    return max(1, min(4, rows_per_thread))
+
+
 class TilePlan:
     """The launches of one tile kernel that do all that some formats ask."""
 
@@ -100,7 +111,8 @@ class TilePlan:
         for pass_formats in passes:
             tile = _covering(tile_for(family, pass_kind(pass_formats)), pass_formats)
             grid = TileGrid(tile.rows, tile.cols, self.pad)
-            self.launches.append((Launch(kernel, (*pass_formats, grid, *options), tile.warps), tile.rows, tile.cols))
+            interleaved = [fmt._replace(interleave=_interleave(tile, pass_formats)) for fmt in pass_formats]
+            self.launches.append((Launch(kernel, (*interleaved, grid, *options), tile.warps), tile.rows, tile.cols))
             if pass_formats[0].sums:
                 self.rows_per_sum = tile.rows
 
@@ -132,8 +144,8 @@ class TilePlan:
 
     def launch(self, rows: int, grid_cols: int, device: torch.device, arguments: tuple[Any, ...]) -> None:
         rows, grid_cols = round_up(rows, self.pad), round_up(grid_cols, self.pad)
-        for launch, tile_rows, tile_cols in self.launches:
-            launch(ceil_div(rows, tile_rows) * ceil_div(grid_cols, tile_cols), device, arguments)
+        for launch, height, width in self.launches:
+            launch(ceil_div(rows, height) * ceil_div(grid_cols, width), device, arguments)
 
     def run(
         self,

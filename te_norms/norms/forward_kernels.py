@@ -104,7 +104,7 @@ def norm_forward_kernel(
     results = ()
     for i in tl.static_range(TILE.chunks):
         y = _affine(chunks[i], rstd, weight, bias, cols[i], TILE.width, NORM)
-        if TILE.rows > 1 or FORMAT.pad > 1 or (i + 1) * TILE.chunk > TILE.width:
+        if bias is not None and (TILE.rows > 1 or FORMAT.pad > 1):  # nothing else reaches past the last row
             y = tl.where(masks[i], y, 0.0)
         results += (y,)
     store_tiles(results, first_row, 0, TILE.chunk, rows, TILE.width, sink, FORMAT)
@@ -161,4 +161,6 @@ def norm_replay_kernel(
     if means is not None:
         values -= load_vector(means, row, rows)[:, None]
     y = _affine(values, load_vector(rstds, row, rows), weight, bias, col, cols, NORM)
-    store_tiles((tl.where(mask, y, 0.0),), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT)
+    if means is not None or bias is not None:  # without them, zeros outside the matrix give zero
+        y = tl.where(mask, y, 0.0)
+    store_tiles((y,), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT)

@@ -19,6 +19,7 @@ from te_norms.runtime.shapes import ceil_div, packed, row_count, strided_rows
 from te_norms.runtime.tuning import MAX_RESIDENT_WIDTH, RowTile, plan_cache, row_tile_for
 
 _WIDE_CHUNK = 4096
+_MAX_WIDTH_FOR_TWO_SUMS = 12288  # past this, a weight and a bias gradient together spill
 _WIDE_STRIP = RowTile(rows=4, chunk=1024, warps=8, programs_per_sm=4)
 _WIDE_STATISTICS = Launch(wide_statistics_kernel, (_WIDE_CHUNK,), 8)
 
@@ -122,7 +123,7 @@ def forward(
 def _backward_plan(options: NormOptions, width: int, sums: ParameterSums) -> tuple[RowTile, Launch, Launch | None]:
     """The tile, the main launch and, for wide rows, the one before it."""
     norm = NormConstants(options.weight_offset, "float32", "float32")
-    if width > MAX_RESIDENT_WIDTH:
+    if width > (_MAX_WIDTH_FOR_TWO_SUMS if all(sums) else MAX_RESIDENT_WIDTH):
         tile = _WIDE_STRIP
         main = Launch(wide_backward_kernel, (tile.rows, tile.chunk, norm, sums), tile.warps)
         return tile, main, Launch(wide_projections_kernel, (_WIDE_CHUNK, norm), 8)

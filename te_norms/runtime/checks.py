@@ -6,6 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from te_norms.runtime.dtensor import is_dtensor
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Row and column indices are 32-bit, with room for padding; offsets are 64-bit.
 MAX_WIDTH = 2**30
@@ -19,9 +22,15 @@ def check_dtype(name: str, dtype: torch.dtype) -> None:
 
 
 def check_float_tensor(name: str, x: Tensor) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
-    check_dtype(name, x.dtype)
+    if type(x) not in _PLAIN_TYPES:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+        if is_dtensor(x):
+            raise TypeError(
+                f"{name} is a DTensor, which only the norms and modules under a te_norms.parallel style take"
+            )
+    if x.dtype not in FLOAT_DTYPES:
+        check_dtype(name, x.dtype)
 
 
 def check_input(x: Tensor, name: str = "input") -> None:

@@ -4,14 +4,17 @@ from typing import Any
 
 import torch
 import triton
+from triton.backends.compiler import BaseBackend
+
+from te_norms.runtime.tape import RECORDING
 
 # Releases whose binder and launcher the direct route is tested against. Any other goes through `kernel[grid]`.
 DIRECT_LAUNCH_RELEASES = ("3.6",)
-_DIRECT = ".".join(triton.__version__.split(".")[:2]) in DIRECT_LAUNCH_RELEASES and not triton.knobs.runtime.interpret
-
-if _DIRECT:
-    from triton._C.libtriton import native_specialize_impl
-    from triton.backends.compiler import BaseBackend
+_DIRECT = (
+    ".".join(triton.__version__.split(".")[:2]) in DIRECT_LAUNCH_RELEASES
+    and not triton.knobs.runtime.interpret
+    and not torch.version.hip  # ROCm also specialises on the size of each allocation
+)
 
 
 def specialization(arguments: tuple[Any, ...]) -> Any:
@@ -19,7 +22,7 @@ def specialization(arguments: tuple[Any, ...]) -> Any:
 
     Triton's own binder computes it, because a term missed here would silently run the wrong binary.
     """
-    return native_specialize_impl(BaseBackend, arguments, False, True, True)
+    return triton._C.libtriton.native_specialize_impl(BaseBackend, arguments, False, True, True)
 
 
 class _Record:
@@ -50,24 +53,31 @@ class Launch:
     def __init__(self, kernel: Any, constants: tuple[Any, ...], warps: int) -> None:
         self.kernel, self.warps = kernel, warps
         self.constants = tuple(_Record(value) if isinstance(value, tuple) else value for value in constants)
-        self._compiled: dict[Any, tuple[Any, ...]] = {}
+        self._compiled: dict[Any, Any] = {}
 
     def __call__(self, programs: int, device: torch.device, arguments: tuple[Any, ...]) -> None:
-        index = device.index
-        if device.type != "cuda":
-            self._through_triton(programs, arguments)
-        elif index != torch._C._cuda_getDevice():
-            with torch.cuda.device(index):
-                self(programs, device, arguments)
-        elif not _DIRECT or torch.version.hip:  # ROCm also specialises on the size of each allocation
-            self._through_triton(programs, arguments)
-        elif found := self._compiled.get(key := (index, specialization(arguments))):
-            run, function, metadata = found
-            stream = torch._C._cuda_getCurrentRawStream(index)
-            run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments, *self.constants)
+        if RECORDING.tape is not None:
+            RECORDING.tape.add_launch(self, programs, device, arguments)
         else:
-            compiled = self._through_triton(programs, arguments)
-            self._compiled[key] = compiled.run, compiled.function, compiled.packed_metadata
+            self.run(programs, device, arguments)
+
+    def run(self, programs: int, device: torch.device, arguments: tuple[Any, ...]) -> Any:
+        """Launches, and returns the compiled kernel if it may be launched directly."""
+        index = device.index
+        if device.type == "cuda" and index != torch._C._cuda_getDevice():
+            with torch.cuda.device(index):
+                return self.run(programs, device, arguments)
+        if device.type != "cuda" or not _DIRECT:
+            self._through_triton(programs, arguments)
+            return None
+        key = index, specialization(arguments)
+        compiled = self._compiled.get(key)
+        if compiled is None:
+            compiled = self._compiled[key] = self._through_triton(programs, arguments)
+        else:
+            handles = torch._C._cuda_getCurrentRawStream(index), compiled.function, compiled.packed_metadata
+            compiled.run(programs, 1, 1, *handles, None, None, None, *arguments, *self.constants)
+        return compiled
 
     def _through_triton(self, programs: int, arguments: tuple[Any, ...]) -> Any:
         return self.kernel[(programs,)](*arguments, *self.constants, num_warps=self.warps)

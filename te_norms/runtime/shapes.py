@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from te_norms.runtime.dtensor import with_own_memory
+
 
 def ceil_div(size: int, step: int) -> int:
     return (size + step - 1) // step
@@ -28,6 +30,8 @@ def strided_rows(x: Tensor | None) -> tuple[Tensor | None, int]:
     """`x` as a kernel reads it: unit stride along each row, and the distance between rows. Copies only if it must."""
     if x is None:
         return None, 0
+    if type(x) is not Tensor:
+        x = with_own_memory(x)
     if not x.is_contiguous():
         x = as_matrix(x)
         if x.stride(1) == 1:
@@ -37,7 +41,7 @@ def strided_rows(x: Tensor | None) -> tuple[Tensor | None, int]:
 
 
 def packed(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.contiguous()
+    return None if x is None else with_own_memory(x).contiguous()
 
 
 def with_leading_shape(matrix: Tensor, like: Tensor) -> Tensor:

@@ -44,13 +44,16 @@ def tile_for(family: str, kind: str) -> Tile:
 
 
 def row_tile_for(family: str, kind: str, width: int) -> RowTile:
-    """The entry of the narrowest tuned width that is at least `width`."""
+    """The entry of the narrowest tuned width that is at least `width`, fitted to it."""
     if forced := _forced.get((family, kind)):
         return cast(RowTile, forced)
     kinds = ROW_TILES.get(family) or ROW_TILES["norm_" + family.rpartition("_")[2]]
     table = kinds.get(kind) or kinds.get("rows") or kinds["plain"]
-    tile = RowTile(*table[min(tuned for tuned in table if tuned >= width)])
-    return tile._replace(chunk=min(tile.chunk, next_power_of_2(width)))
+    tuned_width = min(tuned for tuned in table if tuned >= width)
+    tile = RowTile(*table[tuned_width])
+    # More rows keep every thread busy. In-place ops rely on that: idle warps would load copies of other warps' rows.
+    repeat = next_power_of_2(tuned_width // next_power_of_2(width) + 1) // 2 or 1
+    return tile._replace(rows=min(tile.rows * repeat, 256), chunk=min(tile.chunk, next_power_of_2(width)))
 
 
 @contextlib.contextmanager
