@@ -15,12 +15,10 @@ from te_norms.runtime.device import capabilities, holds_data
 from te_norms.runtime.ops import op
 from te_norms.runtime.shapes import round_up
 
-_SCALING_TYPES = {
-    BLOCK_1D: F.ScalingType.BlockWise1x128.value,
-    BLOCK_2D: F.ScalingType.BlockWise128x128.value,
-    MX_BLOCK: F.ScalingType.BlockWise1x32.value,
-}
-_SWIZZLED = [F.SwizzleType.SWIZZLE_32_4_4.value]
+_SCALING_TYPES = {BLOCK_1D: F.ScalingType.BlockWise1x128.value, BLOCK_2D: F.ScalingType.BlockWise128x128.value}
+# cuBLAS wants rows of 128x128 scales in fours. `_scaled_mm` cannot describe padded rows, so it needs a depth that is
+# a multiple of this; `_scaled_mm_v2` can, but takes only E4M3.
+_SQUARES_DEPTH = 512
 
 
 class Operand(NamedTuple):
@@ -65,16 +63,22 @@ def _fold(operand: Operand) -> Operand:
     return Operand(spec, out.data, out.scale_inv)
 
 
-def _row_scales(operand: Operand) -> Tensor:
-    if operand.spec.block == TENSOR:
-        return operand.scale_inv.expand(operand.data.shape[0], 1).contiguous()
-    return operand.scale_inv
+def _scales(operand: Operand, route: str) -> Tensor:
+    """As `torch._scaled_mm` takes them for its left operand; for the right one they are transposed."""
+    spec, data, scale_inv = operand
+    if route == "row" and spec.block == TENSOR:
+        return scale_inv.expand(data.shape[0], 1).contiguous()
+    return scale_inv.view(torch.float8_e8m0fnu) if route == "mx" else scale_inv
 
 
-def _block_scales(operand: Operand) -> Tensor:
-    if operand.spec.block == MX_BLOCK:
-        return operand.scale_inv.view(torch.float8_e8m0fnu)
-    return operand.scale_inv.T if operand.spec.block == BLOCK_2D else operand.scale_inv
+def _scaled_mm(route: str, a: Operand, b: Operand, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
+    left, right = _scales(a, route), _scales(b, route)
+    if route == "block" and BLOCK_2D in (a.spec.block, b.spec.block) and a.data.shape[1] % _SQUARES_DEPTH:
+        left, right = (scales.T if x.spec.block == BLOCK_2D else scales for x, scales in ((a, left), (b, right)))
+        kinds = [_SCALING_TYPES[a.spec.block]], [_SCALING_TYPES[b.spec.block]]
+        return torch._scaled_mm_v2(a.data, b.data.T, [left], kinds[0], [], [right], kinds[1], [], bias, dtype)
+    right = right if route in ("tensor", "mx") else right.T
+    return torch._scaled_mm(a.data, b.data.T, left, right, bias, None, dtype, fast)
 
 
 def _on_fp8_units(product: Product, a: Operand, b: Operand, bias: Tensor | None) -> Tensor:
@@ -83,6 +87,8 @@ def _on_fp8_units(product: Product, a: Operand, b: Operand, bias: Tensor | None)
         route, a, b = "row", _fold(a), _fold(b)
     pad = 128 if route == "mx" else padding_for(a.spec)
     depth = round_up(min(a.data.shape[1], b.data.shape[1]), pad)  # past the shorter one's end lies only padding
+    if BLOCK_2D in (a.spec.block, b.spec.block) and a.spec.dtype != b.spec.dtype:
+        depth = round_up(depth, _SQUARES_DEPTH)
     a, b = _aligned(a, depth, pad), _aligned(b, depth, pad)
     if route == "row" and not capabilities(a.data.device).block_gemm:
         dtype = torch.bfloat16  # all that torch's own per-row kernel writes; cuBLAS has taken over on Hopper only
@@ -91,21 +97,10 @@ def _on_fp8_units(product: Product, a: Operand, b: Operand, bias: Tensor | None)
     if bias is not None:
         bias = F.pad(bias, (0, b.data.shape[0] - bias.shape[0])) if bias.shape[0] != b.data.shape[0] else bias
         if dtype == product.out_dtype != torch.float32:
-            fused_bias, bias = bias.to(dtype).contiguous(), None
-            fused_bias = fused_bias.clone() if fused_bias.storage_offset() % 8 else fused_bias
-    if route == "tensor":
-        out = torch._scaled_mm(
-            a.data, b.data.T, a.scale_inv, b.scale_inv, fused_bias, None, dtype, product.fast_accumulation
-        )
-    elif route == "row":
-        out = torch._scaled_mm(
-            a.data, b.data.T, _row_scales(a), _row_scales(b).T, fused_bias, None, dtype, product.fast_accumulation
-        )
-    else:
-        swizzle = _SWIZZLED if route == "mx" else []
-        scales_a = [_block_scales(a)], [_SCALING_TYPES[a.spec.block]], swizzle
-        scales_b = [_block_scales(b)], [_SCALING_TYPES[b.spec.block]], swizzle
-        out = torch._scaled_mm_v2(a.data, b.data.T, *scales_a, *scales_b, fused_bias, dtype)
+            fused_bias, bias = bias, None
+            if fused_bias.dtype != dtype or not fused_bias.is_contiguous() or fused_bias.storage_offset() % 8:
+                fused_bias = fused_bias.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    out = _scaled_mm(route, a, b, fused_bias, dtype, product.fast_accumulation)
     out = out if dtype == product.out_dtype else out.to(product.out_dtype)
     return out if bias is None else out.add_(bias)
 

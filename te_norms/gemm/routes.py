@@ -40,7 +40,7 @@ def folded(spec: Spec) -> Spec:
     return Spec(spec.dtype, ROW, "ceil")
 
 
-def _obstacle(a: Spec, b: Spec, device: Capabilities) -> str | None:
+def obstacle_for(a: Spec, b: Spec, device: Capabilities) -> str | None:
     """Why the FP8 units cannot take this pair, if they cannot."""
     formats = ENCODINGS[a.dtype], ENCODINGS[b.dtype]
     if not device.fp8_gemm:
@@ -59,7 +59,7 @@ def _obstacle(a: Spec, b: Spec, device: Capabilities) -> str | None:
 
 def route_for(a: Spec, b: Spec, device: Capabilities, exact: bool = False) -> str:
     """`exact` refuses to fold."""
-    if _obstacle(a, b, device):
+    if obstacle_for(a, b, device):
         return "decoded"
     if a.block == b.block == MX_BLOCK and device.mx_gemm:
         return "mx"
@@ -74,7 +74,7 @@ def plan_product(
     a: Spec, b: Spec, out_dtype: torch.dtype, device: Capabilities, fast_accumulation: bool = False, exact: bool = False
 ) -> Product:
     """Chooses the route, and says once if that means emulation on a GPU."""
-    obstacle = _obstacle(a, b, device)
+    obstacle = obstacle_for(a, b, device)
     if obstacle and device.target.startswith(("sm_", "gfx")):
         warn_once(
             f"FP8 is emulated on {device.target} because {obstacle}: the operands are decoded and multiplied "
