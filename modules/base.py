@@ -66,7 +66,7 @@ class FP8Module(RecipeHolder, Shardable):
         if (name not in self._layout_fields and name != "_parallel") or "_layout_text" not in self.__dict__:
             super().__setattr__(name, value)
             return
-        previous = getattr(self, name, None)
+        previous: Any = getattr(self, name, None)
         super().__setattr__(name, value)
         try:
             self._refresh_layout()
@@ -136,7 +136,7 @@ class FP8Module(RecipeHolder, Shardable):
             results = parallel.leave(results, late_bias, self.return_layernorm_output_gathered)
         if fp8_output and scheme_text is not None:
             order = (_output_spec(scheme_text, x.device), True, torch.is_grad_enabled(), None, None)
-            return quantize_to(order, results[0], results[0].dtype), *results[1:]
+            return quantize_to(order, results[0], results[0].dtype), results[1], results[2]
         return results
 
     def _returned_bias(self, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:

@@ -1,6 +1,6 @@
 """`LayerNorm` and `RMSNorm`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -95,8 +95,8 @@ class _Norm(nn.Module):
         x = input.dequantize() if isinstance(input, QuantizedTensor) else input
         if not isinstance(x, Tensor):
             raise TypeError(f"input must be a tensor, got {type(x).__name__}")
-        norm: Callable[..., Any]
-        norm, affine = (layer_norm, (self.weight, self.bias)) if self._centered else (rms_norm, (self.weight,))
+        norm: Any = layer_norm if self._centered else rms_norm
+        affine = (self.weight, self.bias) if self._centered else (self.weight,)
         return norm(
             x,
             *affine,

@@ -24,8 +24,8 @@ from te_norms.runtime.options import decode
 Tensors = tuple[
     Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor, Tensor | None, Tensor | None, Tensor | None
 ]
-# In a graph the state is its scale and its two amax tensors.
-Scaling = ScalingState | tuple[Tensor, Tensor, Tensor] | None
+# In a graph: a copy of the state's scales, and the tensor that identifies the state.
+Scaling = ScalingState | tuple[Tensor, Tensor] | None
 
 _NO_SLOTS = (GemmSlots(), GemmSlots())
 _NO_GRADIENTS = (None,) * 8
