@@ -1,8 +1,10 @@
 """The delayed-scaling state of one module. Forward and backward read `scale` and raise an amax, and nothing more."""
 
+import contextlib
 import functools
 import itertools
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +15,6 @@ from te_norms.quantization.scheme import DelayedRule
 from te_norms.runtime.ops import dispatch_modes, effect
 
 _serials = itertools.count()
-_positions = itertools.count()
 LIVE_STATES: "weakref.WeakValueDictionary[int, ScalingState]" = weakref.WeakValueDictionary()  # allocated ones
 _BY_ADDRESS: "weakref.WeakValueDictionary[int, ScalingState]" = weakref.WeakValueDictionary()
 _last_position = -1
@@ -75,6 +76,19 @@ def position_count() -> int:
     return _last_position + 1
 
 
+@contextlib.contextmanager
+def positions_given_back() -> Iterator[None]:
+    """For throwaway modules that one rank alone may build, which would shift that rank's later positions."""
+    global _last_position
+    last = _last_position
+    try:
+        yield
+    finally:
+        for state in [state for state in LIVE_STATES.values() if state.position > last]:
+            state.release()
+        _last_position = last
+
+
 class ScalingState:
     """Slots run: each GEMM's input and weight, then each GEMM's output gradient. A scale of 0 has no history yet.
 
@@ -100,7 +114,7 @@ class ScalingState:
     def _register(self) -> None:
         global _last_position
         # Ranks that build the same modules agree on positions, whichever of those modules they run.
-        self.position = _last_position = next(_positions)
+        self.position = _last_position = _last_position + 1
 
     def __getstate__(self) -> dict[str, Any]:
         values = (self.scale, self.pending(), self.history) if self.allocated else None

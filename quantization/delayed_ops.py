@@ -15,17 +15,15 @@ from te_norms.quantization.delayed_update import update, update_after_backward
 from te_norms.quantization.recall import in_backward, may_see_backward
 from te_norms.quantization.scheme import RULES
 from te_norms.runtime.ops import effect
-from te_norms.runtime.options import at_trace_time
-
-_GROUPS: dict[str, Any] = {"": None}
 
 
-@at_trace_time
 def group_key(group: Any) -> str:
     """The name under which a process group crosses into a graph."""
-    key = "" if group is None else group.group_name
-    _GROUPS[key] = group
-    return key
+    return "" if group is None else group.group_name
+
+
+def _group(key: Any) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(key) if key else None
 
 
 def _snapshot_like(scale: Tensor, *_: str) -> Tensor:
@@ -35,7 +33,7 @@ def _snapshot_like(scale: Tensor, *_: str) -> Tensor:
 @effect("(Tensor scale, str rule, str group) -> Tensor", _snapshot_like)
 def read_scales(scale: Tensor, rule: str, group: str) -> Tensor:
     """A copy, so that a graph's backward sees the scales of its forward."""
-    state_with(scale).use(RULES[rule], _GROUPS[group], scale.device)
+    state_with(scale).use(RULES[rule], _group(group), scale.device)
     return scale.clone()
 
 
@@ -44,7 +42,7 @@ def start_step(scales: list[Tensor], rule: str, group: str, grad_enabled: bool) 
     """Decides as it runs, so that a forward and its recompute share one graph."""
     if (grad_enabled or may_see_backward()) and not in_backward():
         states = [state_with(scale) for scale in scales] or list(LIVE_STATES.values())
-        update_after_backward(states, RULES[rule], _GROUPS[group])
+        update_after_backward(states, RULES[rule], _group(group))
 
 
 @effect("(Tensor[] scales) -> ()")

@@ -16,7 +16,7 @@ from te_norms.quantization.tensor import QuantizedTensor, anchor_and_parts, mark
 from te_norms.runtime.checks import check_choice, check_dtype, check_input, check_same_device, refuse_unless_default
 from te_norms.runtime.device import capabilities
 from te_norms.runtime.ops import graph_entry
-from te_norms.runtime.options import as_text, at_trace_time, decode, encode
+from te_norms.runtime.options import at_trace_time, constants, decode, encode
 
 # A quantizer as it crosses into a graph: its spec, rowwise, columnwise, scale and amax.
 Order = tuple[str | None, bool, bool, Tensor | None, Tensor | None]
@@ -26,6 +26,11 @@ NO_QUANTIZER: Order = (None, False, False, None, None)
 @functools.lru_cache(maxsize=1024)
 def request_for(spec_text: str | None, rowwise: bool, columnwise: bool, dtype: torch.dtype, dense: bool) -> Request:
     return Request(dtype, dense or spec_text is None, decode(spec_text) if spec_text else None, rowwise, columnwise)
+
+
+@at_trace_time
+def _spec_text(*fields: Any) -> str:
+    return encode(Spec(*fields))
 
 
 @at_trace_time
@@ -93,7 +98,8 @@ class Quantizer:
         columnwise: bool,
         amax_epsilon: float = 0.0,
     ) -> None:
-        self._spec_text = as_text(Spec(fp8_torch_dtype(fp8_dtype), block, rule, checked_epsilon(amax_epsilon)))
+        fields = fp8_torch_dtype(fp8_dtype), block, rule, checked_epsilon(amax_epsilon)
+        self._spec_text = _spec_text(*constants(fields))
         self._device_format = isinstance(fp8_dtype, DType)
         self.rowwise_usage = self.columnwise_usage = True
         self.set_usage(rowwise=rowwise, columnwise=columnwise)

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from te_norms.quantization.formats import E4M3, E5M2, Format
 from te_norms.quantization.quantizers import block_of_dimension, checked_epsilon, scale_rule
-from te_norms.quantization.scheme import DelayedRule, Scheme, rule_key
+from te_norms.quantization.scheme import DelayedRule, Scheme, rule_key, scheme_text
 from te_norms.quantization.spec import MX_BLOCK, ROW, TENSOR, Spec
 from te_norms.runtime.checks import check_choice, check_size, refuse_unless_default
-from te_norms.runtime.options import as_text
+from te_norms.runtime.options import constants
 
 _ALWAYS_UNSUPPORTED: dict[str, object] = {"fp8_dpa": False, "fp8_mha": False, "backward_override": None}
 
@@ -52,8 +52,8 @@ class Recipe:
         self._refuse(_ALWAYS_UNSUPPORTED)
         scheme, rule = self._scheme(), self._delayed_rule()
         object.__setattr__(self, "_rule", rule)
-        object.__setattr__(self, "_rule_key", "" if rule is None else rule_key(rule))
-        object.__setattr__(self, "_text", as_text(scheme))
+        object.__setattr__(self, "_rule_key", "" if rule is None else rule_key(*constants(rule)))
+        object.__setattr__(self, "_text", scheme_text(*constants(scheme)))
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         self.__dict__.update(fields)
@@ -136,6 +136,8 @@ class DelayedScaling(Recipe):
         custom = self.scaling_factor_compute_algo
         if custom is not None and not callable(custom):
             raise TypeError(f"scaling_factor_compute_algo must be callable or None, got {custom!r}")
+        if custom is not None and torch.compiler.is_dynamo_compiling():
+            raise NotImplementedError("construct a recipe with a scaling_factor_compute_algo outside compiled code")
         compute_scale = None if custom is None else _WithRecipe(custom, self)
         formats = _dtypes(self.fp8_format)[1:]
         return DelayedRule(

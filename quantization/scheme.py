@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from te_norms.quantization.spec import Spec
-from te_norms.runtime.options import at_trace_time, encodable
+from te_norms.runtime.options import at_trace_time, encodable, encode
 
 
 @encodable
@@ -17,6 +17,12 @@ class Scheme(NamedTuple):
     fast_accumulation: tuple[bool, bool, bool] = (False, False, False)  # forward, input gradient, weight gradient
     delayed: bool = False
     exact: bool = False  # MXFP8 is never folded
+
+
+@at_trace_time
+def scheme_text(x: tuple[Any, ...], weight: tuple[Any, ...], gradient: tuple[Any, ...], *others: Any) -> str:
+    """The encoded scheme with these fields, its specs given as plain tuples."""
+    return encode(Scheme(Spec(*x), Spec(*weight), Spec(*gradient), *others))
 
 
 class DelayedRule(NamedTuple):
@@ -35,8 +41,8 @@ RULES: dict[str, DelayedRule] = {}
 
 
 @at_trace_time
-def rule_key(rule: DelayedRule) -> str:
-    """The name under which a rule crosses into a graph."""
-    key = repr(tuple(rule))
-    RULES.setdefault(key, rule)
+def rule_key(*fields: Any) -> str:
+    """The name under which the rule with these fields crosses into a graph."""
+    key = repr(fields)
+    RULES.setdefault(key, DelayedRule(*fields))
     return key

@@ -13,9 +13,21 @@ _CLASSES: dict[str, type] = {}
 
 
 def at_trace_time(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    """`torch.compiler.assume_constant_result`, without importing Dynamo.
+
+    Pass the function plain constants, as `constants` gives them.
+    """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def constants(value: Any) -> Any:
+    """`value` fit for `at_trace_time` code, where a symbolic number cannot go and a traced NamedTuple arrives empty."""
+    if isinstance(value, tuple):
+        return tuple([constants(item) for item in value])
+    if torch.compiler.is_dynamo_compiling() and isinstance(value, (int, float)):
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    return value
 
 
 def encodable(cls: _Class) -> _Class:
@@ -42,12 +54,6 @@ def _rich(tagged: dict[str, Any]) -> Any:
 @functools.lru_cache(maxsize=4096)
 def encode(options: Any) -> str:
     return json.dumps(_plain(options), separators=(",", ":"))
-
-
-@at_trace_time
-def as_text(options: Any) -> str:
-    """`encode`, for code that Dynamo may trace."""
-    return encode(options)
 
 
 @functools.lru_cache(maxsize=4096)

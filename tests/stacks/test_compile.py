@@ -26,7 +26,7 @@ from tests.stacks.training import (
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_bound_recipe_trains_as_eager_with_one_graph_for_all_lengths(default_device, recipe):
     model, twin = twins(Block(default_device), recipe)
-    call, tokens = compiled(model, default_device, dynamic=True), (160, 32, 300, 7).__getitem__
+    call, tokens = compiled(model, default_device, dynamic=True), (160, 256, 300, 131).__getitem__
     record = train(model, call, steps=[0], tokens=tokens)
     with no_recompile():
         record += train(model, call, steps=[1, 2, 3], tokens=tokens)
@@ -119,7 +119,7 @@ def test_many_blocks_share_one_graph(default_device, how):
         return train(model, call, "delayed" if how == "autocast" else None)
 
     assert_same(run(model), run(twin))
-    assert backend.frame_count == 1
+    assert backend.frame_count == 1 + (how == "bound to each block")  # the update hook is a frame of its own
 
 
 def test_compiling_one_model_leaves_the_others_stateless():
@@ -178,6 +178,26 @@ def test_calibration():
         assert_same(compiled(model, cpu)(x), twin(x))
     assert_same(snapshot(model), snapshot(twin))
     assert model.state_dict()["_extra_state"][0, 2] == x.abs().max()
+
+
+def test_the_reduction_group_crosses_into_the_graph(tmp_path, monkeypatch):
+    cpu = torch.device("cpu")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        group, model, bound = torch.distributed.new_group([0]), linear(cpu), linear(cpu)
+
+        def forward(x):
+            with te.autocast(recipe="delayed", amax_reduction_group=group):
+                return model(x)
+
+        train(model, compiled(forward, cpu), steps=[0])
+        te.set_recipe(bound, "delayed", amax_reduction_group=group)
+        bound, twin = twins(bound)
+        assert_same(train(bound, compiled(bound, cpu)), train(twin))
+        assert all(module._scaling.group is group for module in (model, bound, twin))
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_a_graph_break_inside_autocast():
