@@ -40,6 +40,14 @@ def _correct_scalars(interpreter: Any, tl: Any) -> None:
     builder = interpreter.InterpreterBuilder
     builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
     builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+    binary_op = builder.binary_op
+
+    def typed_binary_op(self: Any, a: Any, b: Any, operation: Any) -> Any:
+        result = binary_op(self, a, b, operation)
+        # A comparison keeps its operands' type, so a scalar one spreads into a mask of integers, which 3.9 refuses.
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+    builder.binary_op = typed_binary_op
     patch_tensor = interpreter._patch_lang_tensor
 
     def patch_with_index(tensor: Any, scope: Any) -> None:

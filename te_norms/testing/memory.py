@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.utils._device import _device_constructors
 
 BAND_BYTES = 4096
 DIRT = 0xFF  # NaN in fp32, bf16, fp16, E8M0 and the OCP FP8 formats
@@ -53,8 +54,11 @@ class GuardedMemory:
     def __init__(self) -> None:
         self._buffers: list[_Buffer] = []
         self._patches = contextlib.ExitStack()
+        self._active = False
 
     def __enter__(self) -> "GuardedMemory":
+        _device_constructors()  # `with torch.device(...)` lists the factories once, and must list the real ones
+        self._active = True
         for owner, names in _FACTORIES.items():
             for name in names:
                 guarded = self._guarding(getattr(owner, name), "empty" not in name)
@@ -63,6 +67,7 @@ class GuardedMemory:
 
     def __exit__(self, error_type: object, *_: object) -> None:
         self._patches.close()
+        self._active = False  # a module that was imported meanwhile may have kept a patched factory
         if error_type is None:
             self.verify()
 
@@ -87,6 +92,8 @@ class GuardedMemory:
     def _guarding(self, factory: Callable[..., Tensor], filled: bool) -> Callable[..., Tensor]:
         def guarded(*args: Any, **kwargs: Any) -> Tensor:
             plain = factory(*args, **kwargs)
+            if not self._active or torch.compiler.is_compiling():
+                return plain
             ordinary = type(plain) is Tensor and plain.layout == torch.strided and not plain.is_meta
             if not ordinary or plain.numel() == 0 or kwargs.get("out") is not None or kwargs.get("pin_memory"):
                 return plain
