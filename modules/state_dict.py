@@ -53,7 +53,7 @@ class ScalingStateInDict(nn.Module):
             if not state.in_use:  # a rule that it was only readied for
                 state.rule = None
             state.install(*saved, torch.device("cpu") if device.type == "meta" else device)
-            state.in_use = state.backward_seen = True
+            state.in_use = True
         elif state.allocated:
             state.reset(state.history.shape[1], state.scale.device)
 

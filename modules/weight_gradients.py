@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from te_norms.modules.block import Delivery
+from te_norms.modules.forward_pass import Delivery
 from te_norms.runtime.checks import check_companion
 
 # For each layer: its `main_grad`, and whether this call overwrites it.

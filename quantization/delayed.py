@@ -126,7 +126,6 @@ class ScalingState:
         if state["values"] is not None:
             scale, pending, history = state["values"]
             self.install(scale, pending, history, scale.device)
-            self.backward_seen = True  # the device decides, from the gradient amaxes
 
     def pending(self) -> Tensor:
         return torch.cat((self.forward_amax, self.backward_amax))
@@ -134,7 +133,7 @@ class ScalingState:
     def install(self, scale: Tensor, pending: Tensor, history: Tensor, device: torch.device) -> None:
         """Takes copies of these values; in place if it can, since a captured graph holds the addresses."""
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("delayed scaling cannot set up its state in a CUDA graph: run a step before the capture")
+            raise RuntimeError("delayed scaling cannot set up its state in a CUDA graph: warm it up before the capture")
         kept = self.allocated and self.scale.device == device
         with torch.inference_mode(False), torch.no_grad(), _disable_current_modes():
             for name, value in zip(_TENSORS, (scale, *pending.split(2 * self.gemms), history), strict=True):
@@ -151,6 +150,8 @@ class ScalingState:
         self.scale._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
         LIVE_STATES[self.position] = _BY_ADDRESS[self.scale.data_ptr()] = self
         self.allocated = True
+        # The next update then runs, and decides on the device. That also loads its kernel before any capture.
+        self.backward_seen = True
         self.serial = next(_serials)
         # What the host knows. A slot that may be unset is checked on the device, so results never depend on this.
         self.maybe_unset = (True,) * (3 * self.gemms)

@@ -215,6 +215,14 @@ def test_a_graph_break_inside_autocast():
     assert_same(model[0](x), nn.functional.linear(x, model[0].weight, model[0].bias))
 
 
+def test_the_kernels_run_in_a_graph(kernel_device):
+    model, twin = twins(linear(kernel_device), te.recipe.DelayedScaling(amax_history_len=4))
+    record = train(model, compiled(model, kernel_device, inductor=False))
+    assert_same(record, train(twin))
+    amaxes = [batch(step, model)[0].detach().abs().max() for step in range(2)]
+    assert_same(record[-1]["_extra_state"][0, -2:], torch.stack(amaxes))
+
+
 def test_the_eager_backend():
     model, twin = twins(linear("cpu"), "delayed")
     assert_same(train(model, torch.compile(model, fullgraph=True, backend="eager")), train(twin))

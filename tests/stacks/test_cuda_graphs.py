@@ -86,7 +86,7 @@ def test_reduce_overhead_replays_graphs(bound, entered):
     with no_recompile():
         record += train(model, call, entered, steps=range(2, 6))
     assert counters["inductor"]["cudagraph_skips"] == 0
-    assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
+    assert any(torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots.values())
     assert_same(record, train(twin, recipe=entered, steps=range(6)))
 
 

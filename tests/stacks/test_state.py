@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 import te_norms as te
+from te_norms.quantization.delayed import positions_given_back
 from tests.stacks.training import RECIPES, WIDTH, Block, assert_same, batch, compiled, linear, snapshot, train, twins
 
 DATA = Path(__file__).parents[1] / "data"
@@ -186,6 +187,14 @@ def test_a_copy_goes_on_as_the_original_and_shares_nothing(default_device, dupli
     train(model, recipe=entered)
     twin = duplicate(model)
     assert_same(train(twin, recipe=entered), train(model, recipe=entered))
+
+
+def test_throwaway_modules_do_not_shift_the_positions_that_ranks_share():
+    first = linear(CPU)
+    with positions_given_back():
+        throwaway = trained()
+    assert linear(CPU)._scaling.position == first._scaling.position + 1
+    assert "_extra_state" not in throwaway.state_dict()
 
 
 def test_dtype_changes_leave_the_state_in_fp32():
