@@ -66,6 +66,8 @@ def row_candidates(family, width):
             if run == 16 and (backward or chunks > 4):
                 continue
             warps = max(threads_per_row // 32, 4)
+            if not backward and threads_per_row in (32, 64) and chunks * run >= 24:
+                yield RowTile(1, chunk, threads_per_row // 32)
             for repeat in (1, 2, 4):
                 per_thread = chunks * run * repeat
                 rows = warps * 32 // threads_per_row * repeat
@@ -78,25 +80,20 @@ def row_candidates(family, width):
                     yield RowTile(rows, chunk, warps)
 
 
-def tile_candidates(family, kind):
+def tile_candidates(kind):
     if kind in ("both_128", "squares"):
-        return [Tile(128, 128, warps) for warps in (8, 16, 32)] + [Tile(128, 128, 16, True)] * (kind == "both_128")
-    if kind == "columns_128":
-        return [Tile(128, 16, 4), Tile(128, 32, 4), Tile(128, 32, 8), Tile(128, 64, 4), Tile(128, 64, 8)]
-    if kind.startswith(("both", "columns")) or kind == "measure_lines":
-        shapes = [
-            (32, 64, 4),
-            (64, 32, 4),
-            (64, 64, 4),
-            (32, 128, 4),
-            (64, 64, 8),
-            (64, 128, 4),
-            (128, 64, 8),
-            (64, 128, 8), (128, 32, 4), (16, 128, 4), (32, 128, 8),
-        ]
+        shapes = [(128, 128, 8), (128, 128, 16)]
+    elif kind == "columns_128":
+        shapes = [(128, 16, 1), (128, 16, 2), (128, 32, 2), (128, 32, 4), (128, 64, 4), (128, 64, 8)]
+    elif kind.startswith(("both", "columns")) or kind == "measure_lines":
+        shapes = [(32, 32, 1), (64, 32, 2), (32, 64, 2), (32, 64, 4), (64, 64, 4), (32, 128, 4), (64, 128, 4)]
     else:
-        shapes = [(16, 128, 4), (32, 128, 4), (8, 512, 4), (32, 256, 4), (16, 512, 8)]
-    return [Tile(*shape) for shape in shapes]
+        return [Tile(16, 128, 4), Tile(32, 128, 4), Tile(8, 512, 4), Tile(32, 256, 4), Tile(16, 512, 8)]
+    tiles = [Tile(128, 128, 16, True)] if kind == "both_128" else []
+    for rows, cols, warps in shapes:
+        caps = {16: (None, 72), 32: (None, 64, 128), 64: (None, 128)}[rows * cols // (32 * warps)]
+        tiles += [Tile(rows, cols, warps, False, cap) for cap in caps]
+    return tiles
 
 
 @functools.lru_cache(maxsize=1)
@@ -186,13 +183,13 @@ def work(queue, results, barrier, lock):
 
 def jobs_for(only):
     jobs = [(f, k, w, list(row_candidates(f, w))) for f, kinds in ROW_KINDS.items() for k in kinds for w in WIDTHS]
-    jobs += [(f, k, 4096, tile_candidates(f, k)) for f, kinds in TILE_KINDS.items() for k in kinds]
+    jobs += [(f, k, 4096, tile_candidates(k)) for f, kinds in TILE_KINDS.items() for k in kinds]
     jobs = [job for job in jobs if re.search(only, f"{job[0]}/{job[1]}/{job[2]}")]
     # Candidates that differ only in their grid share a binary, so they go to one worker.
     groups = {}
     for family, kind, width, tiles in jobs:
         for tile in tiles:
-            groups.setdefault((family, kind, width, tile[:4]), []).append(tile)
+            groups.setdefault((family, kind, width, tile[:4] if family in ROW_KINDS else tile), []).append(tile)
     return [(*key[:3], tiles) for key, tiles in groups.items()]
 
 
@@ -206,7 +203,7 @@ def tables(timings):
             entry = tuple(tile) if family.endswith("backward") else tuple(tile[:3])
             row_tiles.setdefault(family, {}).setdefault(kind, {})[width] = entry
         else:
-            tiles.setdefault(family, {})[kind] = tuple(tile if tile[3] else tile[:3])
+            tiles.setdefault(family, {})[kind] = tuple(tile if tile[4] else tile[:4] if tile[3] else tile[:3])
     text = Path(tuned.__file__).read_text()
     for name, table in (("TILES", tiles), ("ROW_TILES", row_tiles)):
         value = pprint.pformat(table, width=116, compact=True)

@@ -63,7 +63,7 @@ def plan_block(
     """`gradients` has the dtype of each that is needed, in the order of `run.Tensors`."""
     layout: Layout = decode(layout_text)
     scheme: Scheme | None = decode(scheme_text) if scheme_text else None
-    # Delayed scaling casts a fused result straight from fp32, as Transformer Engine does.
+    # Delayed scaling casts a fused forward result straight from fp32, as Transformer Engine does.
     fused_dtype = torch.float32 if scheme is not None and scheme.delayed else dtype
     replay_weight = layout.recast_weights and not caches_weights
     gathers = layout.sharding if layout.sharding is not None and layout.sharding.sequence_dim is not None else None
@@ -79,7 +79,7 @@ def plan_block(
         first_needs,
         _unset_of(unset, 0),
         input_dtype=torch.float32 if layout.norm is None else dtype if layout.return_norm_output else fused_dtype,
-        gradient_dtype=fused_dtype if layout.activation else torch.float32,
+        gradient_dtype=dtype if layout.activation else torch.float32,
         replay_input=saves_source,
         replay_weight=replay_weight,
         input_spec=decode(input_spec_text) if input_spec_text else None,

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from te_norms.gemm.stage import prepare
-from te_norms.modules.block import Block, Call
+from te_norms.modules.block import Block
+from te_norms.modules.forward_pass import Call
 from te_norms.modules.plan import Plan, plan_block
 from te_norms.modules.weight_gradients import Accumulation, delivery_for
 from te_norms.norms.stage import check_norm_arguments
@@ -123,4 +124,7 @@ def run_block(
     operand = None if quantized_input is None else _quantized_operand(*quantized_input, plan)
     cached = None if weight_cache is None else _cached_weights(weight_cache, plan, tensors, slots)
     state = scaling if isinstance(scaling, ScalingState) else None
-    return Block.apply(Call(plan, slots, state, return_input, operand, cached, delivery, weight_parts), *tensors)
+    repeats = device.kernels and not (calibrating or weight_parts or plan.layout.sharding)
+    return Block.apply(
+        Call(plan, slots, state, repeats, return_input, operand, cached, delivery, weight_parts), *tensors
+    )

@@ -23,7 +23,7 @@ def magnitude_bits(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def widen(values: tl.tensor) -> tl.tensor:
-    if not INTERPRETED and values.dtype == tl.bfloat16 and tl.target_info.is_cuda():
+    if not INTERPRETED and values.dtype == tl.bfloat16 and values.numel > 1 and tl.target_info.is_cuda():
         # One instruction for each value. And where the compiler sees a plain cast, it transposes the input and
         # computes everything again in the second layout.
         ptx: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
@@ -33,23 +33,22 @@ def widen(values: tl.tensor) -> tl.tensor:
     return wide
 
 
+@triton.constexpr_function
+def _rounding_ptx(dtype: str) -> str:
+    if dtype == "bfloat16":
+        return "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+    return "{ .reg .b16 half; cvt.rn.f16.f32 half, $1; cvt.f32.f16 $0, half; }"
+
+
 @triton.jit
 def round_to(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if DTYPE == "bfloat16":
-        values = values.to(tl.bfloat16).to(tl.float32)
-    elif DTYPE == "float16":
-        values = values.to(tl.float16).to(tl.float32)
-    return values
-
-
-@triton.jit
-def round_result(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    if FORMAT.dtype == "bfloat16" and FORMAT.native_cast and not INTERPRETED:
-        # One full-rate instruction where the round trip takes two, one of them slow.
-        ptx: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
-        values = tl.inline_asm_elementwise(ptx, "=r,r", [values], tl.float32, is_pure=True, pack=1)
-    else:
-        values = round_to(values, FORMAT.dtype)
+    if DTYPE != "float32":
+        if not INTERPRETED and tl.target_info.is_cuda():
+            # Given plain casts, the compiler narrows the arithmetic around them and fuses a rounding away.
+            ptx: tl.constexpr = _rounding_ptx(DTYPE)
+            values = tl.inline_asm_elementwise(ptx, "=r,r", [values], tl.float32, is_pure=True, pack=1)
+        else:
+            values = values.to(tl.bfloat16 if DTYPE == "bfloat16" else tl.float16).to(tl.float32)
     return values
 
 

@@ -11,7 +11,7 @@ from te_norms.quantization.codec import (
     encode_packed,
     magnitude_bits,
     reciprocal,
-    round_result,
+    round_to,
     scaled_for_cast,
     scales_from_amax,
 )
@@ -175,7 +175,7 @@ def store_tiles(
     rounded = ()
     peak = tl.zeros((HEIGHT, WIDTH), tl.int32)
     for i in tl.static_range(len(tiles)):
-        rounded += (round_result(tiles[i], FORMAT),)
+        rounded += (round_to(tiles[i], FORMAT.dtype),)
         peak = magnitude_bits(rounded[i]) if i == 0 else tl.maximum(peak, magnitude_bits(rounded[i]))
 
     scale = tl.full((), 1.0, tl.float32)

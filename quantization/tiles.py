@@ -111,8 +111,11 @@ class TilePlan:
         for pass_formats in passes:
             tile = _covering(tile_for(family, pass_kind(pass_formats)), pass_formats)
             grid = TileGrid(tile.rows, tile.cols, self.pad)
+            registers = tile.registers if pass_formats[0].native_cast else None  # tuned for the short, native casts
             interleaved = [fmt._replace(interleave=_interleave(tile, pass_formats)) for fmt in pass_formats]
-            self.launches.append((Launch(kernel, (*interleaved, grid, *options), tile.warps), tile.rows, tile.cols))
+            self.launches.append(
+                (Launch(kernel, (*interleaved, grid, *options), tile.warps, registers), tile.rows, tile.cols)
+            )
             if pass_formats[0].sums:
                 self.rows_per_sum = tile.rows
 

@@ -44,7 +44,7 @@ def check_no_value_is_undefined(compiled):
 
 
 def compile_only(launch, _programs, arguments):
-    compiled = launch.kernel.warmup(*arguments, *launch.constants, grid=(1,), num_warps=launch.warps)
+    compiled = launch.kernel.warmup(*arguments, *launch.constants, grid=(1,), **launch.options)
     if "cubin" in compiled.asm and triton.runtime.driver.active.target.arch == 90:
         check_no_value_is_undefined(compiled)
     print(compiled.name)
@@ -65,6 +65,7 @@ def run_every_family(recipes):
     te.Float8CurrentScalingQuantizer(E5M2)(x).dequantize()
     te.activation(x, "gelu_exact", quantizer=te.MXFP8Quantizer(E4M3))
     te.rms_norm(x, quantizer=te.Float8BlockQuantizer(E4M3, block_scaling_dim=1, columnwise=False))
+    te.layer_norm(x[:4, :1], x[0, :1], x[1, :1], casting_mode="none").sum().backward()
     wide = torch.zeros(2, 20000, requires_grad=True)
     te.rms_norm(wide).sum().backward()
     for rows in (x, wide):

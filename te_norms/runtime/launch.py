@@ -48,10 +48,11 @@ class _Record:
 class Launch:
     """A kernel with its compile-time arguments, which come last in its signature."""
 
-    __slots__ = ("_compiled", "constants", "kernel", "warps")
+    __slots__ = ("_compiled", "constants", "kernel", "options")
 
-    def __init__(self, kernel: Any, constants: tuple[Any, ...], warps: int) -> None:
-        self.kernel, self.warps = kernel, warps
+    def __init__(self, kernel: Any, constants: tuple[Any, ...], warps: int, registers: int | None = None) -> None:
+        self.kernel = kernel
+        self.options = {"num_warps": warps} | ({"maxnreg": registers} if registers else {})
         self.constants = tuple(_Record(value) if isinstance(value, tuple) else value for value in constants)
         self._compiled: dict[Any, Any] = {}
 
@@ -80,4 +81,4 @@ class Launch:
         return compiled
 
     def _through_triton(self, programs: int, arguments: tuple[Any, ...]) -> Any:
-        return self.kernel[(programs,)](*arguments, *self.constants, num_warps=self.warps)
+        return self.kernel[(programs,)](*arguments, *self.constants, **self.options)

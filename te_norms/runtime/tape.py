@@ -3,15 +3,20 @@
 A modest layer is bound by host time, and most of that goes on decisions that come out the same on every step.
 """
 
+import functools
+import itertools
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
-Tensors = Sequence[Tensor | None]
+from te_norms.runtime.shapes import round_up
+
+Tensors = tuple[Tensor | None, ...]
 Taped = Callable[..., Tensors]
 
 _MAX_TAPES = 4096
@@ -27,16 +32,22 @@ RECORDING = _Recording()
 
 
 class _Tape(TorchFunctionMode):
-    """Writes one line of Python for each step. It holds every tensor that it sees, so that their ids stay unique."""
+    """Writes one line of Python for each step."""
 
-    def __init__(self, inputs: Tensors, device: torch.device) -> None:
+    def __init__(self, inputs: list[Tensor | None], fixed: list[Tensor], device: torch.device) -> None:
         super().__init__()
         self.device = device
-        self.names = {id(tensor): f"t{i}" for i, tensor in enumerate(inputs) if tensor is not None}
-        self.held: list[Any] = list(inputs)
+        self.names = WeakIdKeyDictionary()  # weak, so that recording needs no more memory than running
+        for number, tensor in enumerate(inputs):
+            if tensor is not None:
+                self.names[tensor] = f"t{number}"
+        self.numbers = itertools.count(len(inputs))
         self.parameters = [f"t{i}" for i in range(len(inputs))]
         self.scope: dict[str, Any] = {}
+        for tensor in fixed:
+            self.names[tensor] = self._constant(tensor)
         self.lines: list[str] = []
+        self.zeros = 0  # the fp32 scratch that one fill at the start provides
         self.last_use: dict[str, int] = {}
         self.complete = True  # false once a tensor has come from somewhere other than the inputs
 
@@ -47,7 +58,7 @@ class _Tape(TorchFunctionMode):
 
     def _source(self, value: Any, tensor_form: str = "{}") -> str:
         if isinstance(value, Tensor):
-            name = self.names.get(id(value), "")
+            name = self.names.get(value, "")
             self.complete &= bool(name)
             self.last_use[name] = len(self.lines)
             return tensor_form.format(name)
@@ -61,10 +72,9 @@ class _Tape(TorchFunctionMode):
     def _target(self, result: Any) -> str:
         if isinstance(result, (tuple, list)):
             return f"({''.join(self._target(item) + ', ' for item in result)})"
-        if not isinstance(result, Tensor) or id(result) in self.names:
+        if not isinstance(result, Tensor) or result in self.names:
             return "_"
-        name = self.names[id(result)] = f"t{len(self.held)}"
-        self.held.append(result)
+        name = self.names[result] = f"t{next(self.numbers)}"
         self.last_use[name] = len(self.lines)
         return name
 
@@ -76,12 +86,16 @@ class _Tape(TorchFunctionMode):
         if func is torch.empty and result.is_cuda and result.device == self.device:
             layout = ", ".join(map(self._constant, (tuple(result.shape), result.stride(), result.dtype)))
             call = f"{self._constant(torch._C._dynamo.guards._empty_strided_cuda)}({layout})"  # skips the dispatcher
+        elif func is torch.zeros and (result.dim(), result.dtype, result.device) == (1, torch.float32, self.device):
+            call = f"zeros[{self.zeros}:{self.zeros + len(result)}]"
+            self.zeros += round_up(len(result), 4)  # keeps the next one as aligned as it was
         elif _holds_tensors(result) or func is Tensor.__setitem__:
             arguments = [*map(self._source, args), *(f"{key}={self._source(value)}" for key, value in kwargs.items())]
             call = f"{self._constant(func)}({', '.join(arguments)})"
         else:
             return result  # a question about shapes or strides, which the key has settled
-        self.lines.append(f"{self._target(result)} = {call}")
+        target = self._target(result)
+        self.lines.append(call if target == "_" else f"{target} = {call}")
         return result
 
     def add_launch(self, launch: Any, programs: int, device: torch.device, arguments: tuple[Any, ...]) -> None:
@@ -109,8 +123,12 @@ class _Tape(TorchFunctionMode):
         body = []
         if self.device.type == "cuda":
             body.append(f"stream = {self._constant(torch._C._cuda_getCurrentRawStream)}({self.device.index})")
+        if self.zeros:
+            fill = functools.partial(torch.zeros, self.zeros, dtype=torch.float32, device=self.device)
+            body.append(f"zeros = {self._constant(fill)}()")
+        lasting = {*self.parameters, *self.scope}
         for number, line in enumerate(self.lines):
-            dead = [name for name, last in self.last_use.items() if last == number and name not in self.parameters]
+            dead = [name for name, last in self.last_use.items() if last == number and name not in lasting]
             body += [line, f"del {', '.join(dead)}"] if dead else [line]
         lines = [f"def replay({', '.join(self.parameters)}):", *body, f"return {returned}"]
         exec("\n    ".join(lines), self.scope)
@@ -121,44 +139,49 @@ def _holds_tensors(value: Any) -> bool:
     return any(map(_holds_tensors, value)) if isinstance(value, (tuple, list)) else isinstance(value, Tensor)
 
 
-def _record(function: Taped, tensors: Tensors, device: torch.device) -> tuple[Tensors, Taped | None]:
+def _leaves(value: Any) -> list[Tensor]:
+    if isinstance(value, tuple):
+        return [leaf for item in value for leaf in _leaves(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _record(function: Taped, plan: Any, state: Any, tensors: Tensors, device: torch.device) -> tuple[Tensors, Any]:
     inputs = [None if tensor is None else tensor.detach() for tensor in tensors]  # one object for each position
-    RECORDING.tape = tape = _Tape(inputs, device)
+    RECORDING.tape = tape = _Tape(inputs, _leaves(state), device)
     try:
         with tape:
             results = function(*inputs)
     finally:
         RECORDING.tape = None
     originals = {id(alias): tensor for alias, tensor in zip(inputs, tensors, strict=True)}
-    return [originals.get(id(result), result) for result in results], tape.finish(results)
+    # The entry holds `plan` and `state`, so that no other object can take their ids.
+    return tuple(originals.get(id(result), result) for result in results), (tape.finish(results), plan, state)
 
 
-# A count of calls, then the tape; or None for a function that cannot be taped.
-_tapes: dict[Hashable, Any] = {}
+_tapes: dict[Hashable, Any] = {}  # first a count of calls, then the tape; None if the function cannot be taped
 
 
-def run_taped(function: Taped, key: Hashable, tensors: Tensors, device: torch.device) -> Tensors:
+def run_taped(function: Taped, plan: Any, state: Any, key: Hashable, tensors: Tensors, device: torch.device) -> Tensors:
     """`function(*tensors)`, from a tape once the same call has come up a few times.
 
-    What `function` does must depend only on `key` and on the shapes, strides, dtypes and alignment of `tensors`, never
-    on their values; and it must change no Python state.
+    What `function` does may depend on `key`, on which objects `plan` and `state` are, and on the shapes, strides,
+    dtypes and alignment of `tensors`; never on a tensor's values. It may also use the tensors in the nested tuple
+    `state`. It must change nothing but tensors.
     """
     if (
         torch._C._len_torch_dispatch_stack()
         or torch._C._len_torch_function_stack()
         or not _PLAIN_TYPES.issuperset(map(type, tensors))
-        or (device.type == "cuda" and device.index != torch._C._cuda_getDevice())
+        or (device.index is not None and device.index != torch._C._cuda_getDevice())
     ):
         return function(*tensors)
     layouts = [None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() & 15) for t in tensors]
-    key = (key, device, *layouts)
+    key = (id(plan), id(state), key, device, *layouts)
     entry = _tapes.get(key, 0)
-    if callable(entry):
-        return entry(*tensors)
-    if entry is None:
-        return function(*tensors)
+    if type(entry) is tuple:
+        return (entry[0] or function)(*tensors)
     if entry >= _CALLS_BEFORE_RECORDING:
-        results, _tapes[key] = _record(function, tensors, device)
+        results, _tapes[key] = _record(function, plan, state, tensors, device)
         return results
     if len(_tapes) >= _MAX_TAPES:
         _tapes.clear()

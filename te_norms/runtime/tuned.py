@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# family -> kind of pass -> (rows, cols, warps[, split])
+# family -> kind of pass -> (rows, cols, warps[, split, registers])
 TILES: dict[str, dict[str, tuple[Any, ...]]] = {
     "activation": {"rows": (8, 512, 4)},
     "activation_backward": {"both": (64, 128, 4), "both_128": (128, 128, 16, True), "squares": (128, 128, 16)},

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
 
 from te_norms.runtime.shapes import next_power_of_2
+from te_norms.runtime.tape import forget_tapes
 from te_norms.runtime.tuned import ROW_TILES, TILES
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -17,6 +18,7 @@ class Tile(NamedTuple):
     cols: int
     warps: int
     split: bool = False  # one launch for each direction, where a tile that serves both would spill
+    registers: int | None = None  # a cap for each thread; the compiler does not aim at any occupancy
 
 
 class RowTile(NamedTuple):
@@ -63,6 +65,7 @@ def forcing(tiles: dict[tuple[str, str], Any]) -> Iterator[None]:
     def install(entries: dict[tuple[str, str], Any]) -> None:
         _forced.clear()
         _forced.update(entries)
+        forget_tapes()
         for cache in _plan_caches:
             cache.cache_clear()
 

@@ -169,8 +169,7 @@ def test_an_mlp_of_ops_trains_as_layer_norm_mlp_does(default_device, recipe):
         ours, theirs = (step(module, [x], module.parameters()) for module in (model, twin))
         assert torch.equal(ours[0], theirs[0])
         for a, b in zip(ours, theirs, strict=True):
-            # Under delayed scaling the module casts the activation's gradient without rounding it to bf16 first.
-            assert_near(a, b, 0.03 if recipe == "delayed" else 1e-3)
+            assert_near(a, b, 1e-3)
     if recipe == "delayed":
         histories = torch.cat((model[1]._scaling.history[:2], model[3]._scaling.history[:2]))
         assert torch.equal(histories, twin._scaling.history[:4]) and histories[:, -2:].all()
