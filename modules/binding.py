@@ -9,7 +9,7 @@ from te_norms.modules.base import FP8Module
 from te_norms.quantization.autocast import HIGH_PRECISION, Settings, starts_step
 from te_norms.quantization.delayed import ScalingState
 from te_norms.quantization.delayed_ops import group_key, scales_of, start_step, update_now
-from te_norms.quantization.delayed_update import update, update_after_backward
+from te_norms.quantization.delayed_update import update_after_backward, update_all
 from te_norms.quantization.recipes import Recipe, as_recipe
 
 
@@ -70,6 +70,6 @@ def update_scales(model: nn.Module) -> None:
     """Moves the delayed scales of `model` on, from the amaxes seen since the last update. Every rank must call it."""
     states = [module._scaling for module in fp8_modules(model)]
     if not torch.compiler.is_compiling():
-        update(states, after_backward_only=False)
+        update_all(states)
     else:
         update_now(scales_of(states))

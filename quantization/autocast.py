@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from te_norms.quantization.delayed import LIVE_STATES
 from te_norms.quantization.delayed_ops import group_key, start_step
 from te_norms.quantization.delayed_update import update_after_backward
 from te_norms.quantization.recall import (
@@ -141,7 +140,7 @@ class autocast:
             CONTEXT.traced = settings
             return
         if starts_step():
-            update_after_backward(list(LIVE_STATES.values()), recipe._rule if recipe else None, settings.group)
+            update_after_backward(None, recipe._rule if recipe else None, settings.group)
         self._outer.append((CONTEXT.entry, CONTEXT.traced))
         CONTEXT.entry, CONTEXT.traced = _Entry(settings, checkpoint_region(), backward_id()), None
 

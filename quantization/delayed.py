@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,9 +13,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from te_norms.quantization.scheme import DelayedRule
 from te_norms.runtime.ops import dispatch_modes, effect
 
-_serials = itertools.count()
 LIVE_STATES: "weakref.WeakValueDictionary[int, ScalingState]" = weakref.WeakValueDictionary()  # allocated ones
 _BY_ADDRESS: "weakref.WeakValueDictionary[int, ScalingState]" = weakref.WeakValueDictionary()
+BATCHES: dict[Any, Any] = {}  # how the updates group the states; any change to a state but its values empties it
 _last_position = -1
 _TENSORS = ("scale", "forward_amax", "backward_amax", "history")
 
@@ -116,6 +115,9 @@ class ScalingState:
         # Ranks that build the same modules agree on positions, whichever of those modules they run.
         self.position = _last_position = _last_position + 1
 
+    def __del__(self, forget: Any = BATCHES.clear) -> None:  # bound early, as globals may be gone at exit
+        forget()
+
     def __getstate__(self) -> dict[str, Any]:
         values = (self.scale, self.pending(), self.history) if self.allocated else None
         return {"gemms": self.gemms, "rule": self.rule, "in_use": self.in_use, "values": values}
@@ -152,7 +154,7 @@ class ScalingState:
         self.allocated = True
         # The next update then runs, and decides on the device. That also loads its kernel before any capture.
         self.backward_seen = True
-        self.serial = next(_serials)
+        BATCHES.clear()
         # What the host knows. A slot that may be unset is checked on the device, so results never depend on this.
         self.maybe_unset = (True,) * (3 * self.gemms)
 
@@ -165,10 +167,15 @@ class ScalingState:
         self.allocated = self.in_use = self.backward_seen = False
         self.rule = None
         LIVE_STATES.pop(self.position, None)
+        BATCHES.clear()
 
     def move(self, device: torch.device) -> None:
         if self.allocated and device.type != "meta" and self.scale.device != device:
             self.install(self.scale, self.pending(), self.history, device)
+
+    def follow(self, rule: DelayedRule, group: Any) -> None:
+        self.rule, self.group = rule, group
+        BATCHES.clear()
 
     def adopt(self, rule: DelayedRule, device: torch.device) -> None:
         """Readies the state for `rule`, keeping the newest history."""
@@ -180,13 +187,15 @@ class ScalingState:
             if surplus or reformatted:
                 history = torch.nn.functional.pad(self.history, (-surplus, 0))
                 self.install(self.scale * (not reformatted), self.pending(), history, self.scale.device)
-        self.rule = rule
+        self.follow(rule, self.group)
         self.move(device)
 
     def use(self, rule: DelayedRule, group: Any, device: torch.device) -> None:
         """Called by each forward under `rule`."""
         if self.rule != rule or self.scale.device != device:
             self.adopt(rule, device)
-        self.group, self.in_use = group, True
+        if self.group is not group:
+            self.follow(rule, group)
+        self.in_use = True
         if capturing(self.scale):
             self.replayed = True

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_norms.quantization.delayed import LIVE_STATES, ScalingState, state_with
-from te_norms.quantization.delayed_update import update, update_after_backward
+from te_norms.quantization.delayed import ScalingState, state_with
+from te_norms.quantization.delayed_update import update_after_backward, update_all
 from te_norms.quantization.recall import in_backward, may_see_backward
 from te_norms.quantization.scheme import RULES
 from te_norms.runtime.ops import effect
@@ -41,13 +41,13 @@ def read_scales(scale: Tensor, rule: str, group: str) -> Tensor:
 def start_step(scales: list[Tensor], rule: str, group: str, grad_enabled: bool) -> None:
     """Decides as it runs, so that a forward and its recompute share one graph."""
     if (grad_enabled or may_see_backward()) and not in_backward():
-        states = [state_with(scale) for scale in scales] or list(LIVE_STATES.values())
-        update_after_backward(states, RULES[rule], _group(group))
+        states = [state_with(scale) for scale in scales] or None
+        update_after_backward(states, RULES[rule], _group(group), in_graph=True)
 
 
 @effect("(Tensor[] scales) -> ()")
 def update_now(scales: list[Tensor]) -> None:
-    update([state_with(scale) for scale in scales], after_backward_only=False)
+    update_all([state_with(scale) for scale in scales], in_graph=True)
 
 
 def scales_of(states: Sequence[ScalingState]) -> list[Tensor]:

@@ -1,7 +1,8 @@
 """The only code that changes delayed scales: one all-reduce and one kernel for many modules, with no host sync."""
 
-import functools
-from collections.abc import Iterable, Sequence
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from te_norms.quantization.delayed import ScalingState, capturing, position_count
+from te_norms.quantization.delayed import BATCHES, LIVE_STATES, ScalingState, capturing, position_count
 from te_norms.quantization.formats import ENCODINGS, FNUZ_TWIN
 from te_norms.quantization.reference import FLOAT32_MAX
 from te_norms.quantization.scheme import DelayedRule
@@ -23,7 +24,7 @@ _kernel = lazy_module("te_norms.quantization.delayed_kernel")
 SMALLEST_AMAX = 2.0**-100
 MAX_SLOTS = 6  # of one module
 _POSITIONS_PER_MESSAGE = 4096  # ranks send equal sizes even if one has built a few more modules
-_captured: list[Tensor] = []  # a captured update goes on writing these, even after their modules are gone
+_captured: list["_Batch"] = []
 
 
 def _fp8_max(dtype: torch.dtype, device: torch.device) -> float:
@@ -74,38 +75,6 @@ def _all_reduce_max(amax: Tensor, group: Any) -> Tensor:
     return bits.view(torch.float32)
 
 
-class _HostScales:
-    """A late copy of some states' scales, made without waiting. A scale never returns to 0, so late does no harm."""
-
-    def __init__(self) -> None:
-        self.updates = 0
-        self.scales: Tensor | None = None
-
-    def tell(self, states: Sequence[ScalingState]) -> None:
-        self.updates += 1
-        if self.updates & (self.updates - 1) == 0:  # ever more rarely: a frozen module's slots stay unset
-            scales = torch.cat([state.scale for state in states])
-            if self.scales is None:
-                self.scales = torch.zeros(len(scales), dtype=scales.dtype, device="cpu", pin_memory=scales.is_cuda)
-            self.scales.copy_(scales, non_blocking=True)
-        assert self.scales is not None
-        unset = iter([scale == 0 for scale in self.scales.tolist()])
-        for state in states:
-            state.maybe_unset = tuple(next(unset) for _ in state.maybe_unset)
-
-
-@functools.lru_cache(maxsize=1024)
-def _host_scales(_serials: tuple[int, ...]) -> _HostScales:
-    return _HostScales()
-
-
-def _learn_which_are_set(states: Sequence[ScalingState]) -> None:
-    # A graph may outlive a reset of the scales, so it is captured with the checks left in.
-    unsure = [state for state in states if any(state.maybe_unset) and not state.replayed]
-    if unsure:
-        _host_scales(tuple(state.serial for state in unsure)).tell(unsure)
-
-
 def _reduced_amaxes(states: Sequence[ScalingState], group: Any) -> Tensor:
     """A (positions, MAX_SLOTS) maximum over ranks. Its size does not depend on which modules this rank has run."""
     device = states[0].scale.device if states else torch.device("cuda" if "nccl" in dist.get_backend(group) else "cpu")
@@ -119,62 +88,123 @@ def _reduced_amaxes(states: Sequence[ScalingState], group: Any) -> Tensor:
     return _all_reduce_max(torch.cat([*pieces, zeros[filled:]]), group).view(positions, MAX_SLOTS)
 
 
-def _update_batch(states: Sequence[ScalingState], reduced: Tensor | None, after_backward_only: bool) -> None:
-    rule, device = states[0].rule, states[0].scale.device
-    assert rule is not None
-    reduced = None if reduced is None else reduced.to(device)
-    built_in = isinstance(rule.pick_amax, str) and rule.compute_scale is None
-    if built_in and capabilities(device).kernels:
-        limits = [_fp8_max(dtype, device) * 2.0**-rule.margin for dtype in (rule.forward_format, rule.backward_format)]
-        _kernel().update(torch.stack([state.row for state in states]), reduced, rule, limits, after_backward_only)
-    else:
-        for state in states:
-            pending = state.pending() if reduced is None else reduced[state.position, : 3 * state.gemms]
-            update_in_torch(state, pending, after_backward_only)
-    for state in states:
-        state.backward_seen = False
-    if capturing(states[0].scale):
-        _captured.extend(t for s in states for t in (s.scale, s.forward_amax, s.backward_amax, s.history, s.row))
-    else:
-        _learn_which_are_set(states)
-
-
-def _may_be_due(states: Sequence[ScalingState]) -> bool:
-    return any(state.backward_seen or state.replayed for state in states) or capturing(states[0].scale)
-
-
-def update(states: Iterable[ScalingState], after_backward_only: bool, groups: Sequence[Any] = ()) -> None:
-    """Folds the pending amaxes into the histories and scales, skipping slots that saw nothing.
-
-    With `after_backward_only`, a module waits until a gradient has passed through it, so that its recompute sees the
-    scales of its forward. The amaxes are reduced over each of `groups` even if this rank has nothing to update.
-    """
-    batches: dict[Any, list[ScalingState]] = {}
-    members: dict[Any, list[ScalingState]] = {group: [] for group in groups}
-    for state in states:
-        if state.allocated and state.rule is not None:
-            batches.setdefault((state.rule, state.group, state.scale.device), []).append(state)
-    for (rule, group, _), batch in batches.items():
-        if _reduces(rule, group) and (group in members or not after_backward_only):
-            members.setdefault(group, []).extend(batch)
-
-    if not (batches or members):
-        return
-    # Outside any dispatch mode: selective checkpointing expects a recompute to repeat the ops of its forward.
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    """Outside any dispatch mode: selective checkpointing expects a recompute to repeat the ops of its forward."""
     with torch.inference_mode(False), torch.no_grad(), _disable_current_modes():
-        reduced = {group: _reduced_amaxes(batch, group) for group, batch in members.items()}
-        for (rule, group, _), batch in batches.items():
-            if _reduces(rule, group):
-                if group in reduced:
-                    _update_batch(batch, reduced[group], after_backward_only)
-            elif not after_backward_only or _may_be_due(batch):
-                _update_batch(batch, None, after_backward_only)
+        yield
 
 
-def update_after_backward(states: Sequence[ScalingState], rule: DelayedRule | None, group: Any) -> None:
-    """The automatic update at the start of a step under `rule`. Only a delayed rule can make it communicate."""
-    for state in states:
+class _Batch:
+    """States with one rule, group and device, and all that their update can work out ahead of the step."""
+
+    def __init__(self, rule: DelayedRule, group: Any, states: Sequence[ScalingState]) -> None:
+        self.rule, self.group, self.device = rule, group, states[0].scale.device
+        self._states = [weakref.ref(state) for state in states]
+        # Held, so that the addresses in the table stay valid: a captured update outlives its modules.
+        self._tensors = [(s.row, s.scale, s.forward_amax, s.backward_amax, s.history) for s in states]
+        self._table: Tensor | None = None
+        self._built_in = isinstance(rule.pick_amax, str) and rule.compute_scale is None
+        formats = rule.forward_format, rule.backward_format
+        self._limits = [_fp8_max(dtype, self.device) * 2.0**-rule.margin for dtype in formats]
+        self._unsure, self._updates = True, 0
+        self._scales_on_host: Tensor | None = None
+
+    def states(self) -> list[ScalingState]:
+        return [state for ref in self._states if (state := ref()) is not None]
+
+    def update(self, reduced: Tensor | None, after_backward_only: bool, in_graph: bool) -> None:
+        states, captured = self.states(), capturing(self._tensors[0][0])
+        if after_backward_only and reduced is None and not captured:
+            if not any([state.backward_seen or state.replayed for state in states]):
+                return
+        if self._built_in and capabilities(self.device).kernels:
+            _kernel().update(self._rows(captured or in_graph), reduced, self.rule, self._limits, after_backward_only)
+        else:
+            with _unobserved():
+                for state in states:
+                    pending = state.pending() if reduced is None else reduced[state.position, : 3 * state.gemms]
+                    update_in_torch(state, pending, after_backward_only)
+        for state in states:
+            state.backward_seen = False
+        if captured:
+            _captured.append(self)
+        elif self._unsure and len(states) == len(self._states):
+            self._learn_which_are_set(states)
+
+    def _rows(self, in_graph: bool) -> Tensor:
+        if self._table is not None:
+            return self._table
+        with _unobserved():
+            table = torch.stack([tensors[0] for tensors in self._tensors])
+        self._table = None if in_graph else table  # memory taken in a CUDA graph's pool must not be kept
+        return table
+
+    def _learn_which_are_set(self, states: Sequence[ScalingState]) -> None:
+        """Copies the scales to the host without waiting. A scale never returns to 0, so a late copy does no harm."""
+        self._updates += 1
+        if self._updates > 16 and self._updates % 64:  # rarely from then on: an unused module's slots stay unset
+            return
+        with _unobserved():
+            scales = torch.cat([state.scale for state in states])
+            if self._scales_on_host is None:
+                self._scales_on_host = torch.zeros_like(scales, device="cpu", pin_memory=scales.is_cuda)
+            self._scales_on_host.copy_(scales, non_blocking=True)
+            unset = iter([scale == 0 for scale in self._scales_on_host.tolist()])
+        for state in states:
+            found = tuple(next(unset) for _ in state.maybe_unset)
+            if not state.replayed:  # a graph may outlive a reset of the scales, so it keeps the checks
+                state.maybe_unset = found
+        self._unsure = any(any(state.maybe_unset) and not state.replayed for state in states)
+
+
+def _batches_of(states: Sequence[ScalingState] | None, rule: DelayedRule | None, group: Any) -> list[_Batch]:
+    key = None if states is None else tuple(map(id, states))
+    found = BATCHES.get(key)
+    if found is not None and (rule is None or rule.history_len not in found[1]):
+        return found[0]
+    grouped: dict[tuple[DelayedRule, Any, torch.device], list[ScalingState]] = {}
+    waiting = set()  # the history lengths of states without a rule
+    for state in [state for state in (LIVE_STATES.values() if states is None else states) if state.allocated]:
         # Loaded before its module had a recipe: the saved amaxes are due now, as they were in the run that saved them.
-        if state.rule is None and rule is not None and state.allocated and state.history.shape[1] == rule.history_len:
-            state.rule, state.group = rule, group
-    update(states, True, [group] if rule is not None and _reduces(rule, group) else [])
+        if state.rule is None and rule is not None and state.history.shape[1] == rule.history_len:
+            state.follow(rule, group)
+        if state.rule is None:
+            waiting.add(state.history.shape[1])
+        else:
+            grouped.setdefault((state.rule, state.group, state.scale.device), []).append(state)
+    batches = [_Batch(*kind[:2], members) for kind, members in grouped.items()]
+    BATCHES[key] = batches, waiting
+    return batches
+
+
+def _update(batches: Sequence[_Batch], groups: Sequence[Any], after_backward_only: bool, in_graph: bool) -> None:
+    """Reduces over each of `groups` even if this rank has nothing to update; a batch of any other group waits."""
+    reduced = {}
+    for group in groups:
+        members = [s for b in batches if b.group is group and b.rule.reduce_amax for s in b.states()]
+        with _unobserved():
+            reduced[group] = _reduced_amaxes(members, group)
+    for batch in batches:
+        if not _reduces(batch.rule, batch.group):
+            batch.update(None, after_backward_only, in_graph)
+        elif batch.group in reduced:
+            batch.update(reduced[batch.group].to(batch.device), after_backward_only, in_graph)
+
+
+def update_all(states: Sequence[ScalingState], in_graph: bool = False) -> None:
+    """Folds the pending amaxes into the histories and scales, skipping slots that saw nothing."""
+    batches = _batches_of(states, None, None)
+    groups = dict.fromkeys(batch.group for batch in batches if _reduces(batch.rule, batch.group))
+    _update(batches, list(groups), False, in_graph)
+
+
+def update_after_backward(
+    states: Sequence[ScalingState] | None, rule: DelayedRule | None, group: Any, in_graph: bool = False
+) -> None:
+    """The automatic update of `states`, or of all, as a step under `rule` starts. Only a delayed rule communicates.
+
+    A module waits until a gradient has passed through it, so that its recompute sees the scales of its forward.
+    """
+    groups = [group] if rule is not None and _reduces(rule, group) else ()
+    _update(_batches_of(states, rule, group), groups, True, in_graph)

@@ -273,7 +273,8 @@ def as_recipe(recipe: Recipe | str) -> Recipe:
         return recipe
     if not isinstance(recipe, str):
         raise TypeError(f"recipe must be a te_norms.recipe object or its name, got {type(recipe)}")
-    check_choice("recipe", recipe, tuple(RECIPES))
+    if recipe not in _DEFAULTS:
+        check_choice("recipe", recipe, tuple(RECIPES))
     return _DEFAULTS[recipe]
 
 

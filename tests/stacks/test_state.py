@@ -1,8 +1,10 @@
 """The scaling state through checkpoints, copies and moves."""
 
 import copy
+import gc
 import io
 import pickle
+import weakref
 from pathlib import Path
 
 import pytest
@@ -195,6 +197,16 @@ def test_throwaway_modules_do_not_shift_the_positions_that_ranks_share():
         throwaway = trained()
     assert linear(CPU)._scaling.position == first._scaling.position + 1
     assert "_extra_state" not in throwaway.state_dict()
+
+
+def test_the_update_keeps_no_dead_module_alive_and_finds_new_ones():
+    old, model = linear(CPU), linear(CPU)
+    train(old, recipe="delayed")
+    state = weakref.ref(old._scaling)
+    del old
+    gc.collect()
+    assert state() is None
+    assert train(model, recipe="delayed")[-1]["_extra_state"][:, 1].all()
 
 
 def test_dtype_changes_leave_the_state_in_fp32():
