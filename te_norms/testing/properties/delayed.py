@@ -165,7 +165,7 @@ def _run(device: torch.device, examples: int, seed: int) -> int:
 
     settings = search_settings(examples, stateful_step_count=12)
     with brief_shrinking():
-        stateful.run_state_machine_as_test(machine, settings=settings)  # type: ignore[no-untyped-call]
+        stateful.run_state_machine_as_test(machine, settings=settings)  # type: ignore[arg-type]
     return len(started)
 
 

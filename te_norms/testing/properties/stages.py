@@ -63,10 +63,19 @@ def cast_stage_equals_oracle(trial: Trial, setup: str, geometry: Geometry) -> No
 
 def norm_stage_equals_oracle(trial: Trial, setup: str, centered: bool, adds: bool, geometry: Geometry) -> None:
     plan, slot = linear_plan(setup), _slot(trial, setup)
+    assert plan.input_replay is not None
     call = NormCall(trial, centered, "weight bias", Stream(added=adds), BF16, BF16, geometry)
     options = NormOptions(centered, call.eps)
     out, summed, mean, rstd = norm_forward(
-        options, plan.input, BF16 if adds else None, *call.inputs(), slot.scale, slot.amax
+        options,
+        plan.input,
+        BF16 if adds else None,
+        call.x,
+        call.residual,
+        call.weight,
+        call.bias,
+        slot.scale,
+        slot.amax,
     )
     saved = (call.x if summed is None else summed, mean, rstd, call.weight, call.bias)
     values = norm_replay(options, Request(plan.input.dtype, dense=True), *saved, None).dense
@@ -79,6 +88,7 @@ def norm_stage_equals_oracle(trial: Trial, setup: str, centered: bool, adds: boo
 
 def activation_stage_equals_oracle(trial: Trial, setup: str, name: str, geometry: Geometry) -> None:
     plan, act, shape = linear_plan(setup), ACTIVATIONS[name], trial.shape(geometry)
+    assert plan.input_replay is not None
     x = trial.tensor("x", (*shape[:-1], shape[-1] * (1 + act.gated)), BF16, 2.0**10)
     dy, dense = trial.tensor("dy", shape, BF16, 2.0**10), Request(plan.input.dtype, dense=True)
     plain = activation_backward(act, dense, dense, dy, x, None, None, None, None, None)
