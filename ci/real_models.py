@@ -1,11 +1,12 @@
 """Measures converted pretrained models on real text, on the CPU. It needs transformers, peft and the network.
 
-    python ci/real_models.py [model ...]
+    python ci/real_models.py [--models ...] [--recipes ...] [--steps N]
 
 It fails unless each recipe raises the loss by less than 0.05, a short fine-tune under it lowers the loss on text that
 it has not seen, and every LoRA tensor gets a gradient.
 """
 
+import argparse
 import sys
 from pydoc_data.topics import topics
 
@@ -19,14 +20,14 @@ MODELS = ("HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2")
 RECIPES = ("delayed", "current", "rowwise", "blockwise", "mxfp8")
 ALLOWED_RISE = 0.05
 LENGTH, HELD_OUT_ROWS = 256, 4
-STEPS, LEARNING_RATE = 4, 5e-5
+LEARNING_RATE = 5e-5
 
 
-def text_rows(name):
+def text_rows(name, count):
     """Python's language reference, as rows of tokens."""
-    text = "\n".join(topics[topic] for topic in sorted(topics))[:20_000]
+    text = "\n".join(topics[topic] for topic in sorted(topics))[: count * LENGTH * 10]
     ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids[0]
-    return ids[: (HELD_OUT_ROWS + STEPS) * LENGTH].view(-1, LENGTH)
+    return ids[: count * LENGTH].view(count, LENGTH)
 
 
 def load(name):
@@ -59,13 +60,13 @@ def lora_tensors_with_gradients(name, ids):
     return sum(g is not None and bool(g.isfinite().all() and g.any()) for g in gradients), len(gradients)
 
 
-def check(name):
-    rows = text_rows(name)
+def check(name, recipes, steps):
+    rows = text_rows(name, HELD_OUT_ROWS + steps)
     held_out, training = rows[:HELD_OUT_ROWS], rows[HELD_OUT_ROWS:]
-    comparison = te.compare(load(name), batch_of(held_out), RECIPES)
+    comparison = te.compare(load(name), batch_of(held_out), recipes)
     print(f"\n{name}\n{comparison}", flush=True)
     passed = all(result.loss_change < ALLOWED_RISE for result in comparison.results.values())
-    for recipe in (None, *RECIPES):
+    for recipe in (None, *recipes):
         before = comparison.loss if recipe is None else comparison[recipe].loss
         after = fine_tuned_loss(name, recipe, training, held_out)
         print(f"fine-tuned, {recipe or 'high precision'}: {before:.4f} -> {after:.4f}", flush=True)
@@ -76,5 +77,10 @@ def check(name):
 
 
 if __name__ == "__main__":
-    failed = [name for name in sys.argv[1:] or MODELS if not check(name)]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--recipes", nargs="+", default=RECIPES, choices=RECIPES)
+    parser.add_argument("--steps", type=int, default=12)
+    options = parser.parse_args()
+    failed = [name for name in options.models if not check(name, options.recipes, options.steps)]
     sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

@@ -133,6 +133,7 @@ def _evaluate(model: nn.Module, batch: Any, loss_fn: Callable[[Any], Tensor] | N
     else:
         output = model(*batch) if isinstance(batch, (tuple, list)) else model(batch)
     tensor = _main_tensor(output)
+    loss: Tensor | None
     if loss_fn is not None:
         loss = loss_fn(output)
     elif isinstance(output, Mapping):

@@ -118,10 +118,11 @@ class _Watcher(TorchDispatchMode):
             scope.gemms_run += 1
             self._count(layer, "input", left)
             self._count(layer, "weight", self.casts.get(b.untyped_storage()))
-        elif left is not None and (node := torch._C._current_autograd_node()) is not None:
-            # Both backward GEMMs have the gradient on the left.
-            if names := node.metadata.get(id(self)):
-                self._count(names[0 if left.op == "activation_backward" else -1], "gradient", left)
+            return
+        node: Any = torch._C._current_autograd_node()
+        # Both backward GEMMs have the gradient on the left.
+        if left is not None and node is not None and (names := node.metadata.get(id(self))):
+            self._count(names[0 if left.op == "activation_backward" else -1], "gradient", left)
 
     def _count(self, layer: str, role: str, cast: _Cast | None) -> None:
         name = f"{layer}.{role}".lstrip(".")
@@ -140,7 +141,7 @@ class _Watcher(TorchDispatchMode):
             finally:
                 self.scope = None
             out = results[0]
-            node = out._anchor.grad_fn if isinstance(out, QuantizedTensor) else out.grad_fn
+            node: Any = out._anchor.grad_fn if isinstance(out, QuantizedTensor) else out.grad_fn
             if node is not None:
                 block = node.next_functions[0][0] if isinstance(out, QuantizedTensor) else node
                 block.metadata[id(self)] = layer_names

@@ -115,7 +115,7 @@ def stock_attention_class(layer: nn.Module, family: Family) -> type | None:
 class LayerForward:
     """Set as a decoder layer's `forward`. The layer keeps its class, which FSDP policies and transformers go by."""
 
-    def __init__(self, layer: nn.Module, family: Family) -> None:
+    def __init__(self, layer: Any, family: Family) -> None:
         self.layer, self.family = layer, family
         self.attention_class = stock_attention_class(layer, family)
         parameters = list(inspect.signature(type(layer).forward).parameters.values())[2:]
@@ -128,7 +128,7 @@ class LayerForward:
         self.checkpoints = type(layer).__call__ is nn.Module.__call__
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        layer: Any = self.layer
+        layer = self.layer
         if len(args) > len(self.argument_names):
             raise TypeError(f"{type(layer).__name__} takes at most {len(self.argument_names) + 1} positional arguments")
         kwargs = {**self.defaults, **dict(zip(self.argument_names[: len(args)], args, strict=True)), **kwargs}
@@ -144,10 +144,9 @@ class LayerForward:
 
     def run(self, stream: Tensor, **kwargs: Any) -> Tensor:
         layer, family = self.layer, self.family
-        attention, mlp = getattr(layer, family.attention), layer._modules["mlp"]
-        assert mlp is not None
+        attention, mlp = getattr(layer, family.attention), layer.mlp
 
-        reader = attention if type(attention) is self.attention_class else None
+        reader: Any = attention if type(attention) is self.attention_class else None
         x, stream = _add_and_norm(getattr(layer, family.attention_norm), stream, None, reader, family.attention_inputs)
         branch = (attention(hidden_states=x, **kwargs) if family.attention_by_keyword else attention(x, **kwargs))[0]
         _withdraw_offer(x)

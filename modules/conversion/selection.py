@@ -37,7 +37,7 @@ def _heads(model: nn.Module) -> list[nn.Module]:
         if isinstance(module, nn.Linear) and id(module.weight) in embeddings:
             heads.append(module)
         if hasattr(type(module), "get_output_embeddings"):
-            heads.append(module.get_output_embeddings())  # type: ignore[operator, arg-type]
+            heads.append(module.get_output_embeddings())  # type: ignore[operator]
     return [head for head in heads if isinstance(head, nn.Module)]
 
 

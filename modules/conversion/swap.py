@@ -28,24 +28,24 @@ class Swapped(nn.Module):
 
 
 @functools.cache
-def _swapped_class(mixin: type[Swapped], original: type[nn.Module]) -> Any:
+def _swapped_class(mixin: Any, original: type) -> Any:
     # The name keeps the original's, since transformers finds norms by theirs.
     members = {"_mixin": mixin, "_original": original, "__module__": mixin.__module__}
     return type(mixin._name_prefix + original.__name__, (mixin, original), members)
 
 
-def _blank(mixin: type[Swapped], original: type[nn.Module]) -> Swapped:
+def _blank(mixin: type, original: type) -> Swapped:
     return object.__new__(_swapped_class(mixin, original))
 
 
-def swap(module: Any, mixin: type[Swapped]) -> None:
+def swap(module: Any, mixin: type) -> None:
     before = set(vars(module))
-    module.__class__ = _swapped_class(mixin, type(module))
+    module.__class__ = _swapped_class(mixin, module.__class__)
     module._adopt()
     module._added = tuple(set(vars(module)) - before)
 
 
-def can_unswap(module: Swapped) -> bool:
+def can_unswap(module: Any) -> bool:
     """False once another library has built on the swapped class or its forward."""
     return type(module) is _swapped_class(module._mixin, module._original) and "_old_forward" not in vars(module)
 
