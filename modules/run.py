@@ -124,7 +124,7 @@ def run_block(
     operand = None if quantized_input is None else _quantized_operand(*quantized_input, plan)
     cached = None if weight_cache is None else _cached_weights(weight_cache, plan, tensors, slots)
     state = scaling if isinstance(scaling, ScalingState) else None
-    repeats = device.kernels and not (calibrating or weight_parts or plan.layout.sharding)
+    repeats = device.kernels and not (calibrating or weight_parts or plan.layout.sharding or type(scaling) is tuple)
     return Block.apply(
         Call(plan, slots, state, repeats, return_input, operand, cached, delivery, weight_parts), *tensors
     )

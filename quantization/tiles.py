@@ -39,7 +39,7 @@ def load_tile(pointer: tl.tensor, stride: tl.tensor, row: tl.tensor, col: tl.ten
 
 @triton.jit
 def load_vector(pointer: tl.tensor, index: tl.tensor, size: tl.tensor) -> tl.tensor:
-    return widen(tl.load(pointer + index, index < size, other=0.0))
+    return tl.load(pointer + index, index < size, other=0.0).to(tl.float32)
 
 
 class TileGrid(NamedTuple):

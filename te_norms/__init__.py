@@ -1,13 +1,30 @@
 """FP8 training for PyTorch, with Transformer Engine's API. The public names are those listed here."""
 
-from te_norms import recipe
+import importlib
+from types import ModuleType
+
+from te_norms import compat, ops, recipe
 from te_norms.activations.functional import activation
+from te_norms.gemm.availability import (
+    is_fp8_available,
+    is_fp8_block_scaling_available,
+    is_mxfp8_available,
+    is_nvfp4_available,
+)
 from te_norms.gemm.functional import scaled_matmul
 from te_norms.modules.binding import set_recipe, update_scales
+from te_norms.modules.comparison import compare
+from te_norms.modules.conversion import convert, revert
+from te_norms.modules.graphs import make_graphed_callables
 from te_norms.modules.linear import LayerNormLinear, Linear
 from te_norms.modules.mlp import LayerNormMLP
+from te_norms.modules.monitoring import monitor
 from te_norms.modules.norm import LayerNorm, RMSNorm
+from te_norms.modules.poly_norm import PolyNorm
+from te_norms.modules.recompute import checkpoint
 from te_norms.norms.functional import layer_norm, rms_norm
+from te_norms.norms.inplace import fused_add_rms_norm_
+from te_norms.norms.poly.functional import poly_norm
 from te_norms.quantization.autocast import autocast, fp8_autocast
 from te_norms.quantization.formats import DType
 from te_norms.quantization.quantizers import (
@@ -34,16 +51,31 @@ __all__ = [
     "LayerNormMLP",
     "Linear",
     "MXFP8Quantizer",
+    "PolyNorm",
     "QuantizedTensor",
     "Quantizer",
     "RMSNorm",
     "SlowPathWarning",
     "activation",
     "autocast",
+    "checkpoint",
+    "compare",
+    "compat",
+    "convert",
     "fp8_autocast",
+    "fused_add_rms_norm_",
     "get_default_recipe",
+    "is_fp8_available",
+    "is_fp8_block_scaling_available",
+    "is_mxfp8_available",
+    "is_nvfp4_available",
     "layer_norm",
+    "make_graphed_callables",
+    "monitor",
+    "ops",
+    "poly_norm",
     "recipe",
+    "revert",
     "rms_norm",
     "scaled_matmul",
     "set_recipe",
@@ -51,3 +83,9 @@ __all__ = [
     "update_scales",
     "use_backend",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "parallel":  # on first use, since it imports torch.distributed.tensor
+        return importlib.import_module("te_norms.parallel")
+    raise AttributeError(f"module 'te_norms' has no attribute {name!r}")

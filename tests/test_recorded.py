@@ -107,3 +107,20 @@ def test_modules_are_as_accurate(device, index, recipe, record_property):
             ratios.append(error / their_error)
             assert ratios[-1] <= 1.25, name
     record_property("worst_error_ratio", max(ratios, default=None))
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["LayerNormMLP", "LayerNormLinear"])
+def test_recorded_amaxes_give_the_recorded_scales(device, index):
+    entry = recorded()["modules"][index]
+    run = entry["runs"][1]
+    module = getattr(te, entry["class"])(*entry["args"], **entry["kwargs"], device=device)
+    te.set_recipe(module, te.recipe.DelayedScaling(**run["recipe_kwargs"]))
+    # TE also has slots for each GEMM's output and input gradient.
+    forward, backward = ([0, 1, 3, 4], [0, 2]) if index == 0 else ([0, 1], [0])
+    for step in run["scales"]:
+        module._scaling.forward_amax.copy_(step["fwd"]["amax_history"][-1, forward])
+        module._scaling.backward_amax.copy_(step["bwd"]["amax_history"][-1, backward])
+        te.update_scales(module)
+        assert torch.equal(
+            module._scaling.scale.cpu(), torch.cat((step["fwd"]["scale"][forward], step["bwd"]["scale"][backward]))
+        )

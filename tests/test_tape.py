@@ -104,3 +104,19 @@ def test_replay_frees_what_it_no_longer_needs():
         tape.run_taped(step, None, (), None, (torch.ones(1024),), CPU)
     changes = [event.self_cpu_memory_usage for event in sorted(profile.events(), key=lambda e: e.time_range.start)]
     assert torch.tensor(changes).cumsum(0).max() <= 3 * 4096  # the input and two results
+
+
+def test_norms_replay_with_new_tensors(kernel_device):
+    def step(x, residual, weight):
+        leaves = [tensor.detach().requires_grad_() for tensor in (x, residual, weight[0])]
+        quantizer = te.Float8Quantizer(x[0, :1].abs(), torch.zeros(1, device=x.device), te.DType.kFloat8E4M3)
+        q, h = te.rms_norm(leaves[0], leaves[2], residual=leaves[1], quantizer=quantizer, keep_high_precision=True)
+        grads = torch.autograd.grad((q.high_precision, h), leaves, (x, residual))
+        return q.data.view(torch.uint8), q.data_t.view(torch.uint8), q.scale_inv, quantizer.amax, h, *grads
+
+    for _ in range(4):
+        tensors = torch.randn(3, 16, 32, device=kernel_device)
+        taped = step(*tensors)
+    assert len(replays()) == 2 and all(replays())
+    tape.forget_tapes()
+    assert all(map(torch.equal, taped, step(*tensors)))

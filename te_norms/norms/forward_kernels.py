@@ -24,6 +24,7 @@ def _affine(
     bias: tl.tensor,
     col: tl.tensor,
     cols: tl.tensor,
+    bias_cols: tl.tensor,
     NORM: tl.constexpr,
 ) -> tl.tensor:
     y = round_to(centered, NORM.step_dtype) * round_to(rstd, NORM.step_dtype)[:, None]
@@ -31,7 +32,7 @@ def _affine(
     if weight is not None:
         y = round_to(y * round_to(load_gain(weight, col, cols, NORM), NORM.step_dtype), NORM.step_dtype)
     if bias is not None:
-        y += load_vector(bias, col, cols)[None, :]
+        y += load_vector(bias, col, bias_cols)[None, :]
     return y
 
 
@@ -101,10 +102,12 @@ def norm_forward_kernel(
         squares += chunks[i] * chunks[i]
     rstd = tl.where(row < rows, tl.rsqrt(tl.sum(squares, 1) * (1.0 / TILE.width) + eps), 0.0)
 
+    # Only the bias reaches past the last row. A program with one row can leave it unread there.
+    bias_cols = tl.where(first_row < rows, TILE.width, 0) if TILE.rows == 1 else TILE.width
     results = ()
     for i in tl.static_range(TILE.chunks):
-        y = _affine(chunks[i], rstd, weight, bias, cols[i], TILE.width, NORM)
-        if bias is not None and (TILE.rows > 1 or FORMAT.pad > 1):  # nothing else reaches past the last row
+        y = _affine(chunks[i], rstd, weight, bias, cols[i], TILE.width, bias_cols, NORM)
+        if bias is not None and TILE.rows > 1:
             y = tl.where(masks[i], y, 0.0)
         results += (y,)
     store_tiles(results, first_row, 0, TILE.chunk, rows, TILE.width, sink, FORMAT)
@@ -160,7 +163,7 @@ def norm_replay_kernel(
     values = load_tile(x, stride, row, col, mask)
     if means is not None:
         values -= load_vector(means, row, rows)[:, None]
-    y = _affine(values, load_vector(rstds, row, rows), weight, bias, col, cols, NORM)
+    y = _affine(values, load_vector(rstds, row, rows), weight, bias, col, cols, cols, NORM)
     if means is not None or bias is not None:  # without them, zeros outside the matrix give zero
         y = tl.where(mask, y, 0.0)
     store_tiles((y,), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT)

@@ -1,7 +1,7 @@
 """`rms_norm` and `layer_norm`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +17,15 @@ from te_norms.norms.stage import (
     norm_options,
     sum_dtype_of,
 )
-from te_norms.norms.types import GradientDtypes, NormOptions, NormResult
-from te_norms.quantization.outputs import Request
+from te_norms.norms.types import GradientDtypes, NormOptions
+from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.quantizers import Order, Quantizer, order_for, request_for, wrap_result
 from te_norms.quantization.tensor import anchor_and_parts, mark_constant
 from te_norms.runtime.checks import check_companion, check_dtype, check_float_tensor, check_input
+from te_norms.runtime.device import capabilities
 from te_norms.runtime.dtensor import TokenShards, is_dtensor
-from te_norms.runtime.ops import graph_entry, refuse_double_backward
+from te_norms.runtime.ops import dispatch_modes, graph_entry, refuse_double_backward
+from te_norms.runtime.tape import Tensors, run_taped
 
 
 class _Plan(NamedTuple):
@@ -60,15 +62,26 @@ def _plan(
     return _Plan(options, request, sum_dtype, return_residual and sum_dtype is None, return_stats, sm_margin)
 
 
+def _replayed(function: Callable[..., Tensors], options: tuple[Any, ...], tensors: Tensors, x: Tensor) -> Tensors:
+    if dispatch_modes() or not (device := capabilities(x.device)).kernels:
+        return function(*options, *tensors)
+    return run_taped(functools.partial(function, *options), function, (), (options, device), tensors, x.device)
+
+
+def _flat_forward(*arguments: Any) -> Tensors:
+    out, *saved = norm_forward(*arguments)
+    return *saved, *out
+
+
 def _forward(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, plan: _Plan, order: Order
-) -> tuple[tuple[Any, ...], NormResult]:
-    """The five `anchor_and_parts`, mean, rstd and the residual stream; then all that the stage gave."""
-    out, summed, mean, rstd = result = norm_forward(
-        plan.options, plan.request, plan.sum_dtype, x, residual, weight, bias, *order[3:]
-    )
+) -> tuple[tuple[Any, ...], Tensors]:
+    """The five `anchor_and_parts`, mean, rstd and the residual stream; then the sum, mean and rstd for backward."""
+    flat = _replayed(_flat_forward, plan[:3], (x, residual, weight, bias, *order[3:]), x)
+    summed, mean, rstd = saved = flat[:3]
     stats = (mean, rstd) if plan.return_stats else (None, None)
-    return (*anchor_and_parts(out, x.shape, plan.request.dtype, x), *stats, x if plan.return_input else summed), result
+    parts = anchor_and_parts(Outputs._make(flat[3:]), x.shape, plan.request.dtype, x)
+    return (*parts, *stats, x if plan.return_input else summed), saved
 
 
 class _Norm(torch.autograd.Function):
@@ -82,7 +95,7 @@ class _Norm(torch.autograd.Function):
         plan: _Plan,
         order: Order,
     ) -> tuple[Any, ...]:
-        results, (_, summed, mean, rstd) = _forward(x, residual, weight, bias, plan, order)
+        results, (summed, mean, rstd) = _forward(x, residual, weight, bias, plan, order)
         if plan.return_stats or order[0] is not None:
             mark_constant(ctx, *results[1:7])
         ctx.set_materialize_grads(False)
@@ -94,7 +107,8 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        return (*norm_gradients(ctx.options, ctx.wanted, grads[0], grads[-1], *ctx.saved_tensors), None, None)
+        tensors: tuple[Any, ...] = (grads[0], grads[-1], *ctx.saved_tensors)
+        return *_replayed(norm_gradients, (ctx.options, ctx.wanted), tensors, tensors[2]), None, None
 
 
 @graph_entry

@@ -3,10 +3,11 @@
 A modest layer is bound by host time, and most of that goes on decisions that come out the same on every step.
 """
 
+import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ Taped = Callable[..., Tensors]
 
 _MAX_TAPES = 4096
 _CALLS_BEFORE_RECORDING = 2  # shapes that never come back are not worth a tape
+_EMPTY_ON_CURRENT_GPU = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]  # no dispatcher
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 
@@ -85,7 +87,7 @@ class _Tape(TorchFunctionMode):
             return result
         if func is torch.empty and result.is_cuda and result.device == self.device:
             layout = ", ".join(map(self._constant, (tuple(result.shape), result.stride(), result.dtype)))
-            call = f"{self._constant(torch._C._dynamo.guards._empty_strided_cuda)}({layout})"  # skips the dispatcher
+            call = f"{self._constant(_EMPTY_ON_CURRENT_GPU)}({layout})"
         elif func is torch.zeros and (result.dim(), result.dtype, result.device) == (1, torch.float32, self.device):
             call = f"zeros[{self.zeros}:{self.zeros + len(result)}]"
             self.zeros += round_up(len(result), 4)  # keeps the next one as aligned as it was
@@ -159,6 +161,7 @@ def _record(function: Taped, plan: Any, state: Any, tensors: Tensors, device: to
 
 
 _tapes: dict[Hashable, Any] = {}  # first a count of calls, then the tape; None if the function cannot be taped
+_pauses: list[None] = []
 
 
 def run_taped(function: Taped, plan: Any, state: Any, key: Hashable, tensors: Tensors, device: torch.device) -> Tensors:
@@ -169,7 +172,8 @@ def run_taped(function: Taped, plan: Any, state: Any, key: Hashable, tensors: Te
     `state`. It must change nothing but tensors.
     """
     if (
-        torch._C._len_torch_dispatch_stack()
+        _pauses
+        or torch._C._len_torch_dispatch_stack()
         or torch._C._len_torch_function_stack()
         or not _PLAIN_TYPES.issuperset(map(type, tensors))
         or (device.index is not None and device.index != torch._C._cuda_getDevice())
@@ -187,6 +191,16 @@ def run_taped(function: Taped, plan: Any, state: Any, key: Hashable, tensors: Te
         _tapes.clear()
     _tapes[key] = entry + 1
     return function(*tensors)
+
+
+@contextlib.contextmanager
+def without_tapes() -> Iterator[None]:
+    """For tools that patch torch's factories or `Launch`, which a replay goes around. It holds for all threads."""
+    _pauses.append(None)
+    try:
+        yield
+    finally:
+        _pauses.pop()
 
 
 def forget_tapes() -> None:

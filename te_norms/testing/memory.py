@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._device import _device_constructors
 
+from te_norms.runtime.tape import without_tapes
+
 BAND_BYTES = 4096
 DIRT = 0xFF  # NaN in fp32, bf16, fp16, E8M0 and the OCP FP8 formats
 _FACTORIES = {
@@ -59,6 +61,7 @@ class GuardedMemory:
     def __enter__(self) -> "GuardedMemory":
         _device_constructors()  # `with torch.device(...)` lists the factories once, and must list the real ones
         self._active = True
+        self._patches.enter_context(without_tapes())
         for owner, names in _FACTORIES.items():
             for name in names:
                 guarded = self._guarding(getattr(owner, name), "empty" not in name)

@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 
 import te_norms as te
+from te_norms.runtime.tape import without_tapes
 
 E4M3 = torch.float8_e4m3fn
 # Relative to the result's norm: one rounding to the dtype, or a few fp32 ones.
@@ -79,5 +80,5 @@ def launches():
         names.append(self.kernel.__name__.removesuffix("_kernel"))
         launch(self, *arguments)
 
-    with mock.patch.object(Launch, "__call__", recording):
+    with mock.patch.object(Launch, "__call__", recording), without_tapes():
         yield names

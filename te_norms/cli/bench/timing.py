@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import math
+import random
 import statistics
 import time
 import traceback
@@ -16,7 +17,7 @@ import torch
 from te_norms.cli.bench.peers import describe
 from te_norms.cli.bench.plan import Call, Entrant, Row, Settings, Work
 
-WARM_UP_CALLS = 3  # delayed scaling reaches its steady kernels on the third step
+WARM_UP_CALLS = 6  # delayed scaling reaches its steady kernels on the third step, and its tape on the fifth
 MIB = 2**20
 
 
@@ -130,6 +131,7 @@ class _Timer:
         self.run, self.calls_per_run = graph.replay, self.calls_per_run * passes
 
     def microseconds(self) -> float:
+        _seconds(self.run, max(1, self.repeats // 2), self.device)  # lets the power limiter settle on this contender
         return _seconds(self.run, self.repeats, self.device) / self.calls_per_run * 1e6
 
 
@@ -150,8 +152,9 @@ def measure(row: Row, settings: Settings) -> list[Cell]:
     for cell in cells:
         with cell.catching():
             timers[cell.entrant] = _Timer(prepare(row, cell.entrant, device), row, device)
+    shuffle = random.Random(0)  # a contender inherits the clocks that the one before it left
     for _ in range(settings.rounds):
-        for cell in cells:
+        for cell in shuffle.sample(cells, len(cells)):
             if cell.error is None:
                 with cell.catching():
                     cell.rounds.append(timers[cell.entrant].microseconds())
