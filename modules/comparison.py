@@ -16,6 +16,7 @@ from te_norms.modules.binding import fp8_modules
 from te_norms.modules.conversion.api import convert, is_converted, revert
 from te_norms.modules.inspection import Run, table, wrapped_runs
 from te_norms.quantization.autocast import autocast
+from te_norms.quantization.delayed import positions_given_back
 from te_norms.quantization.recipes import RECIPES, Recipe, as_recipe
 from te_norms.quantization.tensor import QuantizedTensor
 
@@ -93,6 +94,7 @@ def _on_trial(model: nn.Module) -> Iterator[None]:
     """Has `model` converted and in eval mode, and then puts it back."""
     with contextlib.ExitStack() as stack:
         if not fp8_modules(model) and not any(map(is_converted, model.modules())):
+            stack.enter_context(positions_given_back())  # other ranks may not be comparing
             convert(model, None)
             stack.callback(revert, model)
         if not fp8_modules(model):
