@@ -47,8 +47,8 @@ _FORWARD = ("rows", "measure", "measure_lines", "rows_lines", "rows_128")
 _BOTH = ("both", "measure", "measure_lines", "both_lines", "both_128")
 TILE_KINDS = {
     "cast": (*_BOTH, "squares"),
-    "norm_replay": ("rows", "columns", "columns_lines", "columns_128"),
-    "gated": _FORWARD,
+    "norm_replay": ("rows", "both", "columns", "columns_lines", "columns_128"),
+    "gated": (*_FORWARD, "both", "both_128"),
     "activation": ("rows",),
     "gated_backward": (*_BOTH, "rows_128", "columns_128"),
     "activation_backward": ("both",),
@@ -88,7 +88,7 @@ def tile_candidates(kind):
     elif kind.startswith(("both", "columns")) or kind == "measure_lines":
         shapes = [(32, 32, 1), (64, 32, 2), (32, 64, 2), (32, 64, 4), (64, 64, 4), (32, 128, 4), (64, 128, 4)]
     else:
-        return [Tile(16, 128, 4), Tile(32, 128, 4), Tile(8, 512, 4), Tile(32, 256, 4), Tile(16, 512, 8)]
+        return [Tile(16, 128, 4), Tile(32, 128, 4), Tile(64, 128, 8)]  # a wider tile would idle on narrow rows
     tiles = [Tile(128, 128, 16, True)] if kind == "both_128" else []
     for rows, cols, warps in shapes:
         caps = {16: (None, 72), 32: (None, 64, 128), 64: (None, 128)}[rows * cols // (32 * warps)]

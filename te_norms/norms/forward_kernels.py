@@ -60,6 +60,16 @@ def _row_mean(terms: tl.tensor, cols: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _as_measured(
+    statistic: tl.tensor, saved: tl.tensor, row: tl.tensor, rows: tl.tensor, sink: tl.tuple, FORMAT: tl.constexpr
+) -> tl.tensor:
+    """If a pass has just measured an unset scale, takes its statistic: this one may sum in another order."""
+    if sink.measured is not None and sink.given_scale is not None and not FORMAT.measure:
+        statistic = tl.where(scale_is_set(sink), statistic, load_vector(saved, row, rows))
+    return statistic
+
+
+@triton.jit
 def norm_forward_kernel(
     source: tl.tuple,
     weight: tl.tensor,
@@ -91,7 +101,7 @@ def norm_forward_kernel(
         total = chunks[0]
         for i in tl.static_range(1, TILE.chunks):
             total += chunks[i]
-        mean = _row_mean(total, TILE.width)
+        mean = _as_measured(_row_mean(total, TILE.width), means, row, rows, sink, FORMAT)
         centered = ()
         for i in tl.static_range(TILE.chunks):
             deviation = chunks[i] - mean[:, None]
@@ -101,6 +111,7 @@ def norm_forward_kernel(
     for i in tl.static_range(1, TILE.chunks):
         squares += chunks[i] * chunks[i]
     rstd = tl.where(row < rows, tl.rsqrt(tl.sum(squares, 1) * (1.0 / TILE.width) + eps), 0.0)
+    rstd = _as_measured(rstd, rstds, row, rows, sink, FORMAT)
 
     # Only the bias reaches past the last row. A program with one row can leave it unread there.
     bias_cols = tl.where(first_row < rows, TILE.width, 0) if TILE.rows == 1 else TILE.width

@@ -4,7 +4,7 @@ from typing import Any
 
 # family -> kind of pass -> (rows, cols, warps[, split, registers])
 TILES: dict[str, dict[str, tuple[Any, ...]]] = {
-    "activation": {"rows": (8, 512, 4)},
+    "activation": {"rows": (32, 128, 4)},
     "activation_backward": {
         "both": (32, 64, 4, False, 72),
         "both_128": (128, 128, 16, True),
@@ -19,7 +19,7 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
         "columns_128": (128, 32, 4),
         "columns_32": (64, 64, 4),
         "columns_lines": (64, 64, 4),
-        "measure": (32, 256, 4),
+        "measure": (32, 128, 4),
         "measure_lines": (32, 64, 2, False, 64),
         "plain": (32, 128, 4),
         "rows": (32, 128, 4),
@@ -29,11 +29,11 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
         "squares": (128, 128, 16, False, 64),
     },
     "gated": {
-        "measure": (16, 512, 8),
+        "measure": (32, 128, 4),
         "measure_lines": (32, 128, 4),
         "rows": (16, 128, 4),
         "rows_128": (16, 128, 4),
-        "rows_lines": (16, 512, 8),
+        "rows_lines": (32, 128, 4),
     },
     "gated_backward": {
         "both": (32, 64, 4),
@@ -44,10 +44,10 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
         "measure_lines": (32, 64, 2),
     },
     "norm_replay": {
-        "columns": (64, 64, 4, False, 128),
+        "columns": (64, 128, 4, False, 128),
         "columns_128": (128, 64, 4),
         "columns_lines": (64, 128, 4),
-        "rows": (16, 512, 8),
+        "rows": (32, 128, 4),
     },
 }
 
@@ -89,16 +89,16 @@ ROW_TILES: dict[str, dict[str, dict[int, tuple[int, ...]]]] = {
         "rows": {
             128: (32, 128, 4),
             768: (8, 128, 4),
-            1024: (4, 256, 4),
-            2048: (1, 512, 1),
+            1024: (4, 512, 4),
+            2048: (2, 2048, 4),
             2880: (1, 512, 2),
-            3584: (1, 1024, 4),
-            4096: (1, 512, 2),
+            3584: (1, 512, 2),
+            4096: (1, 1024, 4),
             5120: (1, 1024, 4),
             7168: (1, 1024, 4),
             8192: (1, 1024, 4),
-            12288: (1, 4096, 16),
-            16384: (1, 2048, 8),
+            12288: (1, 2048, 8),
+            16384: (1, 4096, 16),
         }
     },
     "norm_backward": {

@@ -42,7 +42,8 @@ def plan_cache(build: _Function) -> _Function:
 
 
 def tile_for(family: str, kind: str) -> Tile:
-    return _forced.get((family, kind)) or Tile(*(TILES.get(family, {}).get(kind) or TILES["cast"][kind]))
+    """An untuned pass borrows the cast's shape, without the register cap that suited that lighter kernel."""
+    return _forced.get((family, kind)) or Tile(*(TILES.get(family, {}).get(kind) or TILES["cast"][kind][:4]))
 
 
 def row_tile_for(family: str, kind: str, width: int) -> RowTile:
