@@ -36,6 +36,12 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(f"{sum(counts)} examples passed in {len(counts)} cases (profile {PROFILE_NAME})")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """More workers than this would exhaust a GPU's memory."""
+    return min(12, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count())
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")

@@ -50,7 +50,7 @@ def check_pair(pair, a_format, device):
         bias = torch.randn(shape[1], device=device)
         out = te.scaled_matmul(a, b, bias=bias)
         assert out.dtype == torch.float32
-        # Hopper's FP8 units keep about 14 bits between the promotions to fp32; other GPUs write per-row products in bf16.
+        # GPUs other than Hopper write per-row products in bf16.
         assert relative_error(out, exact_product(a, b) + bias) < 2**-8, shape
         out = te.scaled_matmul(a, b, bias=bias.bfloat16(), out_dtype=torch.bfloat16)
         assert out.is_contiguous() and relative_error(out, exact_product(a, b) + bias.bfloat16()) < 2**-7, shape
@@ -86,6 +86,7 @@ def pretending(target, monkeypatch):
 
     def compute(a, b, a_scales, b_scales, bias, dtype, fast):
         (a_kind, left), (b_kind, right) = values(a, a_scales), values(b.T, b_scales)
+        assert a_kind == b_kind or {a_kind, b_kind} == {"1x128", "128x128"} or a.shape[1] == 128
         assert a.is_contiguous() and b.T.is_contiguous() and a.shape[1] % 16 == b.shape[1] % 16 == 0
         assert not (a.dtype == b.dtype == torch.float8_e5m2) and not (fast and "128" in a_kind)
         assert bias is None or (bias.dtype == dtype != torch.float32 and bias.shape == b.shape[1:])

@@ -23,3 +23,11 @@ def test_the_ops_page_prints_what_it_shows(capsys):
     code, shown = re.search(r"```python\n(.*?)```\s*```text\n(.*?)```", page, re.DOTALL).groups()
     exec(code, {})
     assert capsys.readouterr().out == shown
+
+
+@pytest.mark.parametrize(("page", "module"), [("README.md", "mlp"), ("docs/recipes.md", "model")])
+def test_a_pages_code_trains(page, module):
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL):
+        exec(code, names)
+    assert names[module].fc1_weight.grad.isfinite().all()
