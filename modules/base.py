@@ -26,7 +26,7 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 
 
 @at_trace_time
-def _output_spec(scheme_text: str, device: torch.device) -> str:
+def output_spec(scheme_text: str, device: torch.device) -> str:
     return encode(operand_specs(decode(scheme_text), capabilities(device))[0]._replace(swizzled=False))
 
 
@@ -135,7 +135,7 @@ class FP8Module(RecipeHolder, Shardable):
         if parallel is not None:
             results = parallel.leave(results, late_bias, self.return_layernorm_output_gathered)
         if fp8_output and scheme_text is not None:
-            order = (_output_spec(scheme_text, x.device), True, torch.is_grad_enabled(), None, None)
+            order = (output_spec(scheme_text, x.device), True, torch.is_grad_enabled(), None, None)
             return quantize_to(order, results[0], results[0].dtype), results[1], results[2]
         return results
 

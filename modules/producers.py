@@ -10,8 +10,8 @@ from te_norms.activations.functional import Activate, check_activation_arguments
 from te_norms.activations.types import ACTIVATIONS
 from te_norms.gemm.stage import Needs, operand_specs, plan_linear
 from te_norms.modules.base import FP8Module
-from te_norms.modules.run import Scaling, _slots
-from te_norms.norms.functional import _Norm, _Plan
+from te_norms.modules.run import Scaling, slots_for
+from te_norms.norms.functional import Normalize, NormPlan
 from te_norms.norms.stage import check_norm_arguments, sum_dtype_of
 from te_norms.quantization.delayed import Slot
 from te_norms.quantization.outputs import Request
@@ -22,8 +22,9 @@ from te_norms.runtime.device import Capabilities, capabilities
 from te_norms.runtime.ops import graph_entry
 from te_norms.runtime.options import at_trace_time, decode, encode
 
-# What a consumer wants: its scheme as text, whether it needs the transposed copy, and its delayed-scaling state.
-Demand = tuple[str, bool, Scaling]
+# What a consumer wants: its scheme as text, whether it needs the transposed copy, its delayed-scaling state, and
+# whether that records an amax.
+Demand = tuple[str, bool, Scaling, bool]
 
 
 def scheme_in_force(module: FP8Module) -> str | None:
@@ -39,7 +40,8 @@ def demand_of(consumer: FP8Module, device: torch.device, columnwise: bool) -> De
     if recipe is None or not settings.enabled:
         return None
     scaling = None if recipe._rule is None else consumer._scaling_for(settings, recipe._rule, device)
-    return recipe._text, columnwise and torch.is_grad_enabled(), scaling
+    training = torch.is_grad_enabled()
+    return recipe._text, columnwise and training, scaling, training or settings.calibrating
 
 
 @functools.lru_cache(maxsize=1024)
@@ -51,11 +53,11 @@ def _request(
     return plan.input._replace(dense=dense)
 
 
-def _request_and_order(demand: Demand | None, x: Tensor, dtype: torch.dtype, dense: bool) -> tuple[Request, Order]:
+def request_and_order(demand: Demand | None, x: Tensor, dtype: torch.dtype, dense: bool) -> tuple[Request, Order]:
     if demand is None:
         return Request(dtype, True), NO_QUANTIZER
-    scheme_text, columnwise, scaling = demand
-    slots, unset = _slots(scaling, torch.is_grad_enabled(), True)
+    scheme_text, columnwise, scaling, records = demand
+    slots, unset = slots_for(scaling, records, True)
     request = _request(scheme_text, capabilities(x.device), dtype, columnwise, any(unset[:1]), dense)
     return request, (encode(request.spec), True, columnwise, *slots[0].input)
 
@@ -70,7 +72,7 @@ def _input_spec(scheme_text: str, device: torch.device) -> str:
     return _spec_text(scheme_text, capabilities(device))
 
 
-def _wrapped(demand: Demand | None, results: tuple[Any, ...], dense: bool) -> Any:
+def wrap_for(demand: Demand | None, results: tuple[Any, ...], dense: bool) -> Any:
     """The FP8 data is padded for the GEMM, so the result is for `FP8Module._run` alone."""
     if demand is None:
         return results[0]
@@ -89,8 +91,8 @@ def _norm(
     options, sum_dtype = decode(options_text), sum_dtype_of(x, residual)
     if options.casting_mode != "fp32":
         options = options._replace(casting_dtype=sum_dtype or x.dtype)
-    request, order = _request_and_order(demand, x, dtype, dense)
-    return _Norm.apply(*tensors, _Plan(options, request, sum_dtype, residual is None, False, 0), order)
+    request, order = request_and_order(demand, x, dtype, dense)
+    return Normalize.apply(*tensors, NormPlan(options, request, sum_dtype, residual is None, False, 0), order)
 
 
 def norm_for(
@@ -107,17 +109,17 @@ def norm_for(
     check_input(x)
     check_norm_arguments(x, residual, weight, bias)
     results = _norm(demand, options_text, (x, residual, weight, bias), dtype, dense)
-    return _wrapped(demand, results, dense), results[-1]
+    return wrap_for(demand, results, dense), results[-1]
 
 
 @graph_entry
 def _activation(demand: Demand | None, name: str, x: Tensor, up: Tensor | None, dense: bool) -> tuple[Any, ...]:
     check_activation_arguments(ACTIVATIONS[name], name, x, up, None)
-    request, order = _request_and_order(demand, x, x.dtype, dense)
+    request, order = request_and_order(demand, x, x.dtype, dense)
     return Activate.apply(x, up, None, ACTIVATIONS[name], request, Slot(*order[3:]), x.dtype)
 
 
 def activation_for(demand: Demand | None, name: str, x: Tensor, up: Tensor | None, dense: bool) -> Any:
     """The activation `name` of `x`, times `up` if it is gated."""
     check_input(x)
-    return _wrapped(demand, _activation(demand, name, x, up, dense), dense)
+    return wrap_for(demand, _activation(demand, name, x, up, dense), dense)

@@ -17,7 +17,7 @@ from te_norms.runtime.device import warn_once
 from te_norms.runtime.ops import dispatch_modes
 from te_norms.runtime.options import at_trace_time
 
-_HOLDERS: "weakref.WeakSet[RecipeHolder]" = weakref.WeakSet()
+HOLDERS: "weakref.WeakSet[RecipeHolder]" = weakref.WeakSet()
 
 
 @at_trace_time
@@ -26,7 +26,7 @@ def _ready_states_on(device: torch.device, rule_key: str) -> None:
 
     A module that does not run under the recipe is not marked `in_use`, and so saves nothing more than before.
     """
-    for holder in list(_HOLDERS):
+    for holder in list(HOLDERS):
         state, parameter = holder._scaling, next(holder.parameters(), None)
         if parameter is None or parameter.device == device:
             if not state.allocated:
@@ -45,12 +45,12 @@ class RecipeHolder(ScalingStateInDict):
         self._memory: ForwardMemory[Settings] = ForwardMemory()
         self._weight_cache = WeightCache()
         self._scaling = ScalingState(gemms)
-        _HOLDERS.add(self)
+        HOLDERS.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._scaling.group = self._bound.group
-        _HOLDERS.add(self)
+        HOLDERS.add(self)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         result = super()._apply(*args, **kwargs)

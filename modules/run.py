@@ -51,7 +51,7 @@ def check_tensors(tensors: Tensors, gated: bool) -> None:
         _check_layer("fc2_weight", weight2, bias2, weight1.shape[0] // 2 if gated else weight1.shape[0], x)
 
 
-def _slots(scaling: Scaling, record: bool, enabled: bool) -> tuple[tuple[GemmSlots, ...], tuple[bool, ...]]:
+def slots_for(scaling: Scaling, record: bool, enabled: bool) -> tuple[tuple[GemmSlots, ...], tuple[bool, ...]]:
     """Each cast's scale and amax, and which scales may be unset."""
     if scaling is None:
         return _NO_SLOTS, ()
@@ -114,7 +114,7 @@ def run_block(
     delivery = None
     if accumulation is not None or deferred is not None:
         gradients, delivery = delivery_for(tensors[4::2], gradients, accumulation, deferred)
-    slots, unset = _slots(scaling, training or calibrating, scheme_text is not None)
+    slots, unset = slots_for(scaling, training or calibrating, scheme_text is not None)
     device = capabilities(tensors[0].device)
     input_spec = quantized_input and quantized_input[0]
     plan = plan_block(

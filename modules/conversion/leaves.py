@@ -9,7 +9,7 @@ from te_norms.modules.base import FP8Module, compute_dtype
 from te_norms.modules.conversion.families import LINEARS, NORMS, RMS_NORM, qualified_name
 from te_norms.modules.conversion.swap import Swapped
 from te_norms.modules.producers import Demand, norm_for, scheme_in_force
-from te_norms.modules.recipe_holder import _HOLDERS
+from te_norms.modules.recipe_holder import HOLDERS
 from te_norms.norms.functional import layer_norm, rms_norm
 from te_norms.norms.types import NormOptions
 from te_norms.quantization.tensor import Parts, QuantizedTensor
@@ -55,7 +55,7 @@ class ConvertedLinear(Swapped, FP8Module):
 
     def _release(self) -> None:
         self._scaling.release()
-        _HOLDERS.discard(self)
+        HOLDERS.discard(self)
 
     def _weights(self) -> tuple[Tensor | None, ...]:
         return (self.weight,)

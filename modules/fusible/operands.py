@@ -11,11 +11,10 @@ from te_norms.activations.types import activation_named
 from te_norms.modules.base import compute_dtype
 from te_norms.modules.fusible.activations import ActivationOp
 from te_norms.modules.plan import Layout
-from te_norms.modules.producers import Demand, _request, _wrapped, demand_of
-from te_norms.modules.run import _slots
+from te_norms.modules.producers import Demand, demand_of, request_and_order, wrap_for
 from te_norms.norms.stage import norm_options
+from te_norms.quantization.delayed import Slot
 from te_norms.runtime.checks import check_input
-from te_norms.runtime.device import capabilities
 from te_norms.runtime.ops import graph_entry
 from te_norms.runtime.options import at_trace_time, encode
 
@@ -42,7 +41,6 @@ def layout_behind(norm: Any) -> str:
 @graph_entry
 def _activate(
     demand: Demand,
-    calibrating: bool,
     x: Tensor,
     bias: Tensor | None,
     name: str,
@@ -57,11 +55,9 @@ def _activate(
             f"{name!r} of an input of shape {tuple(x.shape)} on {x.device} cannot feed "
             f"a weight of shape {tuple(weight.shape)} on {weight.device}"
         )
-    scheme_text, columnwise, scaling = demand
-    slots, unset = _slots(scaling, torch.is_grad_enabled() or calibrating, True)
-    fused_dtype = dtype if scaling is None else torch.float32  # delayed scaling casts straight from fp32
-    request = _request(scheme_text, capabilities(x.device), fused_dtype, columnwise, any(unset[:1]), False)
-    return Activate.apply(x, None, bias, act, request, slots[0].input, dtype)
+    fused_dtype = dtype if demand[2] is None else torch.float32  # delayed scaling casts straight from fp32
+    request, order = request_and_order(demand, x, fused_dtype, False)
+    return Activate.apply(x, None, bias, act, request, Slot(*order[3:]), dtype)
 
 
 def activation_into(layer: Any, op: ActivationOp, x: Tensor, bias: Tensor | None) -> Any:
@@ -72,6 +68,4 @@ def activation_into(layer: Any, op: ActivationOp, x: Tensor, bias: Tensor | None
         return op.forward(x, bias=bias)
     check_input(x)
     act = (op._name, tuple(op._arguments().items()))
-    return _wrapped(
-        demand, _activate(demand, layer._settings().calibrating, x, bias, *act, weight, compute_dtype(x)), False
-    )
+    return wrap_for(demand, _activate(demand, x, bias, *act, weight, compute_dtype(x)), False)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from te_norms.gemm.stage import operand_specs, rounded_through
-from te_norms.modules.base import FP8Module, _output_spec
+from te_norms.modules.base import FP8Module, output_spec
 from te_norms.modules.producers import scheme_in_force
 from te_norms.quantization.autocast import Settings
 from te_norms.quantization.quantizers import Quantizer
@@ -66,7 +66,7 @@ class Quantize(FP8Module):
         scheme_text = scheme_in_force(self)
         if scheme_text is None or not self.quantize_forward:
             return None
-        return _RecipeQuantizer(_output_spec(scheme_text, device), torch.is_grad_enabled())
+        return _RecipeQuantizer(output_spec(scheme_text, device), torch.is_grad_enabled())
 
     def forward(self, input: Tensor | QuantizedTensor) -> Any:
         x = input._anchor if isinstance(input, QuantizedTensor) else input

@@ -28,7 +28,7 @@ from te_norms.runtime.ops import dispatch_modes, graph_entry, refuse_double_back
 from te_norms.runtime.tape import Tensors, run_taped
 
 
-class _Plan(NamedTuple):
+class NormPlan(NamedTuple):
     options: NormOptions
     request: Request
     sum_dtype: torch.dtype | None
@@ -51,7 +51,7 @@ def _plan(
     return_residual: bool,
     return_stats: bool,
     sm_margin: int,
-) -> _Plan:
+) -> NormPlan:
     options = norm_options(centered, eps, weight_offset, casting_mode, x_dtype)
     check_dtype("out_dtype", out_dtype)
     check_dtype("residual_dtype", sum_dtype or x_dtype)
@@ -59,7 +59,7 @@ def _plan(
     if keep_dense and usage[0] is None:
         raise ValueError("keep_high_precision=True needs a quantizer")
     request = request_for(*usage, out_dtype, keep_dense)
-    return _Plan(options, request, sum_dtype, return_residual and sum_dtype is None, return_stats, sm_margin)
+    return NormPlan(options, request, sum_dtype, return_residual and sum_dtype is None, return_stats, sm_margin)
 
 
 def _replayed(function: Callable[..., Tensors], options: tuple[Any, ...], tensors: Tensors, x: Tensor) -> Tensors:
@@ -74,7 +74,7 @@ def _flat_forward(*arguments: Any) -> Tensors:
 
 
 def _forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, plan: _Plan, order: Order
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, plan: NormPlan, order: Order
 ) -> tuple[tuple[Any, ...], Tensors]:
     """The five `anchor_and_parts`, mean, rstd and the residual stream; then the sum, mean and rstd for backward."""
     flat = _replayed(_flat_forward, plan[:3], (x, residual, weight, bias, *order[3:]), x)
@@ -84,7 +84,7 @@ def _forward(
     return (*parts, *stats, x if plan.return_input else summed), saved
 
 
-class _Norm(torch.autograd.Function):
+class Normalize(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -92,7 +92,7 @@ class _Norm(torch.autograd.Function):
         residual: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
-        plan: _Plan,
+        plan: NormPlan,
         order: Order,
     ) -> tuple[Any, ...]:
         results, (summed, mean, rstd) = _forward(x, residual, weight, bias, plan, order)
@@ -131,7 +131,7 @@ def _apply(
     numbers = float(eps), float(weight_offset)
     plan = _plan(centered, *numbers, casting_mode, x.dtype, out_dtype, sum_dtype, order[:3], *flags, int(sm_margin))
     if torch.is_grad_enabled():
-        return _Norm.apply(x, residual, weight, bias, plan, order)
+        return Normalize.apply(x, residual, weight, bias, plan, order)
     return _forward(x, residual, weight, bias, plan, order)[0]
 
 
