@@ -68,7 +68,17 @@ def _replay_input(plan: Plan, request: Request, kept: Kept) -> Outputs:
 
 def _weight_gradient(forward: Forward, index: int, plan: LinearPlan, gradient: Outputs, x: Saved) -> Tensor | None:
     compute = functools.partial(linear.weight_gradient, plan, gradient.for_backward(), x, *forward.weight_shapes[index])
-    return compute() if forward.delivery is None else forward.delivery(index, compute)
+    if forward.delivery is None:
+        return compute()
+    operands = gradient.for_backward()[0], x[0]
+    versions = [operand._version for operand in operands]
+
+    def compute_if_unchanged() -> Tensor:
+        if versions != [operand._version for operand in operands]:
+            raise RuntimeError("the layer's input or output gradient was modified in place before backward_dw()")
+        return compute()
+
+    return forward.delivery(index, compute_if_unchanged)
 
 
 def _second_backward(

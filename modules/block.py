@@ -32,7 +32,8 @@ class Block(torch.autograd.Function):
         if call.repeats:
             flat = sum(call.cached_weights or (), tensors + (call.quantized_input or ()))
             run = functools.partial(_forward_from_flat, call)
-            results = run_taped(run, call.plan, call.slots, call.return_input, flat, x.device)
+            with torch._C._DisableAutocast():  # a tape would not repeat a guard inside the pass
+                results = run_taped(run, call.plan, call.slots, call.return_input, flat, x.device)
         else:
             results = forward_pass(call, *tensors)
         ctx.set_materialize_grads(False)

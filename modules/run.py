@@ -12,8 +12,11 @@ from te_norms.modules.forward_pass import Call
 from te_norms.modules.plan import Plan, plan_block
 from te_norms.modules.weight_gradients import Accumulation, delivery_for
 from te_norms.norms.stage import check_norm_arguments
+from te_norms.quantization.cast import cast
 from te_norms.quantization.delayed import GemmSlots, ScalingState, Slot, slots_of
-from te_norms.quantization.outputs import Outputs
+from te_norms.quantization.delayed_update import SMALLEST_AMAX
+from te_norms.quantization.outputs import Outputs, Request
+from te_norms.quantization.recall import may_see_backward
 from te_norms.quantization.spec import TENSOR
 from te_norms.quantization.tensor import Parts
 from te_norms.runtime.checks import check_companion, check_float_tensor, check_input, check_same_device
@@ -90,6 +93,13 @@ def _cached_weights(
     return tuple(cache)
 
 
+def _stand_in_for_backward(x: Tensor, gradient: Slot, state: ScalingState | None) -> None:
+    """Scales move only after a backward, and none will come here. An amax too small for the history counts as one."""
+    cast(Request(torch.float32), x.new_full((1,), SMALLEST_AMAX / 2, dtype=torch.float32), None, gradient.amax)
+    if state is not None:
+        state.backward_seen = True
+
+
 @graph_entry
 def run_block(
     layout_text: str,
@@ -122,8 +132,14 @@ def run_block(
     )
 
     operand = None if quantized_input is None else _quantized_operand(*quantized_input, plan)
-    cached = None if weight_cache is None else _cached_weights(weight_cache, plan, tensors, slots)
+    cached = None
+    if weight_cache is not None:
+        # A reentrant checkpoint's recompute will find the cache filled, so its first forward records the amax.
+        weight_slots, _ = slots_for(scaling, may_see_backward() or calibrating, True)
+        cached = _cached_weights(weight_cache, plan, tensors, weight_slots)
     state = scaling if isinstance(scaling, ScalingState) else None
+    if scaling is not None and training and not any(gradients):
+        _stand_in_for_backward(tensors[0], slots[0].gradient, state)
     repeats = device.kernels and not (calibrating or weight_parts or plan.layout.sharding or type(scaling) is tuple)
     return Block.apply(
         Call(plan, slots, state, repeats, return_input, operand, cached, delivery, weight_parts), *tensors

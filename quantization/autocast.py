@@ -67,7 +67,9 @@ def resolve(memory: ForwardMemory[Any], bound: Settings | None) -> Any:
     if in_backward():
         return memory.recall(settings) if backward == NO_BACKWARD else memory.recomputing_with(settings)
     # An autocast inside the checkpointed function needs no record, since the recompute enters it again.
-    if may_see_backward() and (region == NO_CHECKPOINT or region != checkpoint_region()):
+    # Under `no_grad` a module is still recomputed if a checkpoint encloses it.
+    recomputable = may_see_backward() or checkpoint_region()[0] is not None
+    if recomputable and (region == NO_CHECKPOINT or region != checkpoint_region()):
         memory.record(settings)
     return settings
 
@@ -89,9 +91,12 @@ class _AroundGraph(types.ModuleType):
 _AROUND_GRAPH = _AroundGraph("te_norms.around_graph")
 
 
-def starts_step() -> bool:
+def starts_step(entering_delayed: bool = False) -> bool:
     """Whether delayed scales may move now. In a graph, `start_step` decides the rest as it runs."""
-    if CONTEXT.settings is not None or CONTEXT.updates_paused:
+    outer = CONTEXT.settings
+    # Only a delayed autocast reduces amaxes over ranks, so any other around it cannot have done its update.
+    outermost = outer is None or (entering_delayed and (outer.recipe is None or not outer.recipe._rule_key))
+    if not outermost or CONTEXT.updates_paused:
         return False
     return torch.compiler.is_compiling() or (may_see_backward() and not in_backward())
 
@@ -134,13 +139,14 @@ class autocast:
         settings = self._settings
         recipe = settings.recipe
         if torch.compiler.is_compiling():
-            if recipe is not None and recipe._rule_key and starts_step():
+            if recipe is not None and recipe._rule_key and starts_step(True):
                 start_step([], recipe._rule_key, group_key(settings.group), torch.is_grad_enabled())
             self._outer.append((None, CONTEXT.traced))
             CONTEXT.traced = settings
             return
-        if starts_step():
-            update_after_backward(None, recipe._rule if recipe else None, settings.group)
+        rule = recipe._rule if recipe else None
+        if starts_step(rule is not None):
+            update_after_backward(None, rule, settings.group)
         self._outer.append((CONTEXT.entry, CONTEXT.traced))
         CONTEXT.entry, CONTEXT.traced = _Entry(settings, checkpoint_region(), backward_id()), None
 

@@ -7,6 +7,7 @@ import torch
 
 import te_norms as te
 from te_norms.runtime import tape
+from te_norms.runtime.device import assume_capabilities, capabilities
 from tests.support import RECIPES
 
 CPU = torch.device("cpu")
@@ -120,3 +121,11 @@ def test_norms_replay_with_new_tensors(kernel_device):
     assert len(replays()) == 2 and all(replays())
     tape.forget_tapes()
     assert all(map(torch.equal, taped, step(*tensors)))
+
+
+def test_emulated_products_stay_out_of_torch_autocast(kernel_device):
+    layer, x = te.Linear(32, 32, device=kernel_device), torch.randn(16, 32, device=kernel_device)
+    without_fp8_units = capabilities(kernel_device)._replace(fp8_gemm=False, target="emulating")
+    with assume_capabilities(without_fp8_units), torch.autocast(kernel_device.type, torch.float16), te.autocast():
+        results = [layer(x) for _ in range(4)]
+    assert all(replays()) and torch.equal(results[0], results[-1])
