@@ -100,6 +100,9 @@ class FP8Module(RecipeHolder, Shardable):
         `layout_text` replaces the module's own. The first weight may have been joined from `weight_parts`.
         """
         parallel, late_bias = self._parallel, None
+        if is_first_microbatch is not None and not isinstance(is_first_microbatch, int):
+            found = type(is_first_microbatch).__name__
+            raise TypeError(f"is_first_microbatch must be a bool or None, got {found}; a residual goes in residual=")
         if fp8_output or self._deferred is not None:
             self._check_options(fp8_output)
         if parallel is not None:

@@ -165,6 +165,8 @@ def compare(
     with _on_trial(model):
         with _probing(model, labelled) as squares, autocast(enabled=False):
             base_loss, expected = _evaluate(model, batch, loss_fn)
+        if not any(squares.values()):
+            raise ValueError(f"the batch ran no FP8 layer of {type(model).__name__}, so there is nothing to compare")
         for label, recipe in labelled.items():
             with autocast(recipe=recipe):
                 loss, actual = _evaluate(model, batch, loss_fn)

@@ -51,9 +51,13 @@ class _OneLayer(FP8Module):
         if fuse_wgrad_accumulation and len(self.weight_names) > 1:
             raise NotImplementedError("fuse_wgrad_accumulation=True cannot be combined with parameters_split")
         self._start(1, fuse_wgrad_accumulation, delay_wgrad_compute)
-        self.reset_parameters()
+        self.reset_parameters(parameters.on_meta(self))
 
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """Also gives memory to parameters that were built on the meta device. `defer_init=True` does nothing."""
+        if defer_init:
+            return
+        parameters.materialize(self)
         dim = 1 if self.parallel_mode == "row" else 0
         for weight, bias in zip(self.weight_names, self.bias_names, strict=True):
             layer = getattr(self, weight), getattr(self, bias)
@@ -200,9 +204,10 @@ class LayerNormLinear(NormLed, _OneLayer):
         self._add_layer(in_features, out_features, bias, parameters_split, where)
         self._start_layer(fuse_wgrad_accumulation, delay_wgrad_compute)
 
-    def reset_parameters(self) -> None:
-        self.reset_layer_norm_parameters()
-        super().reset_parameters()
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        super().reset_parameters(defer_init)
+        if not defer_init:
+            self.reset_layer_norm_parameters()
 
     def forward(
         self,

@@ -94,9 +94,13 @@ class LayerNormMLP(NormLed):
         parameters.add_parameter(self, "fc2_weight", (hidden_size, self.size_per_partition), where)
         parameters.add_bias(self, "fc2_bias", hidden_size, bias, where)
         self._start(2, fuse_wgrad_accumulation, delay_wgrad_compute)
-        self.reset_parameters()
+        self.reset_parameters(parameters.on_meta(self))
 
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """Also gives memory to parameters that were built on the meta device. `defer_init=True` does nothing."""
+        if defer_init:
+            return
+        parameters.materialize(self)
         self.reset_layer_norm_parameters()
         self._reset_layer(self.fc1_weight, self.fc1_bias, self.init_method, 0, halves=2 if self._gated else 1)
         self._reset_layer(self.fc2_weight, self.fc2_bias, self.output_layer_init_method, 1)

@@ -75,10 +75,18 @@ class _Norm(nn.Module):
                 parameters.add_parameter(self, name, self.normalized_shape, where)
             else:
                 self.register_parameter(name, None)
-        self.reset_parameters()
+        self._mark_parameters()
+        self.reset_parameters(parameters.on_meta(self))
 
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """Also gives memory to parameters that were built on the meta device. `defer_init=True` does nothing."""
+        if defer_init:
+            return
+        parameters.materialize(self)
         parameters.reset_norm(self.weight, self.bias, self.zero_centered_gamma)
+        self._mark_parameters()
+
+    def _mark_parameters(self) -> None:
         if self.sequence_parallel is not None:
             for parameter in self.parameters():
                 parameter.sequence_parallel = self.sequence_parallel  # type: ignore[attr-defined]

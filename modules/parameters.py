@@ -38,6 +38,19 @@ def add_parameter(module: nn.Module, name: str, shape: Sequence[int], where: dic
     module.register_parameter(name, nn.Parameter(torch.empty(shape, **where)))
 
 
+def on_meta(module: nn.Module) -> bool:
+    return any(parameter.is_meta for parameter in module.parameters(recurse=False))
+
+
+def materialize(module: nn.Module) -> None:
+    """Gives meta parameters memory on the default device. Sharded ones are left to `to_empty`."""
+    for name, parameter in list(module.named_parameters(recurse=False)):
+        if parameter.is_meta and type(parameter) is nn.Parameter and default_device().type != "meta":
+            real = nn.Parameter(torch.empty_like(parameter, device=default_device()), parameter.requires_grad)
+            vars(real).update(vars(parameter))
+            module.register_parameter(name, real)
+
+
 def add_bias(module: nn.Module, name: str, size: int, wanted: bool, where: dict[str, Any]) -> None:
     """Without a bias the attribute is an empty tensor, which TE code adds to nothing and tests with `numel`."""
     if wanted:

@@ -5,6 +5,7 @@ import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from warnings import warn
 
 import torch
 from torch import Tensor
@@ -184,6 +185,9 @@ class ScalingState:
         elif self.rule != rule:
             surplus = self.history.shape[1] - rule.history_len
             reformatted = self.rule is not None and self.rule.backward_format != rule.backward_format
+            if surplus > 0 and self.rule is None:
+                length = rule.history_len
+                warn(f"a loaded history of {length + surplus} steps is cut to amax_history_len={length}", stacklevel=2)
             if surplus or reformatted:
                 history = torch.nn.functional.pad(self.history, (-surplus, 0))
                 self.install(self.scale * (not reformatted), self.pending(), history, self.scale.device)

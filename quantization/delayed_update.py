@@ -31,14 +31,22 @@ def _fp8_max(dtype: torch.dtype, device: torch.device) -> float:
     return ENCODINGS[FNUZ_TWIN[dtype] if capabilities(device).fnuz else dtype].max
 
 
+def _one_for_each(name: str, result: Any, scale: Tensor) -> Tensor:
+    if not isinstance(result, Tensor) or result.shape != scale.shape:
+        found = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
+        raise ValueError(f"{name} must return a tensor of shape {tuple(scale.shape)}, one for each slot, got {found}")
+    return result
+
+
 def _next_scales(rule: DelayedRule, fp8_max: float, scale: Tensor, history: Tensor) -> Tensor:
     """From a history whose last column is this step's amax."""
     if callable(rule.pick_amax):
-        amax = rule.pick_amax(history.roll(1, 1).T.contiguous())
+        amax = _one_for_each("amax_compute_algo", rule.pick_amax(history.roll(1, 1).T.contiguous()), scale)
     else:
         amax = history.amax(1) if rule.pick_amax == "max" else history[:, -1]
     if rule.compute_scale is not None:
         fresh = rule.compute_scale(amax, torch.where(scale > 0, scale, 1.0), fp8_max)
+        fresh = _one_for_each("scaling_factor_compute_algo", fresh, scale)
     else:
         fresh = (torch.full_like(amax, fp8_max * 2.0**-rule.margin) / amax).clamp_max(FLOAT32_MAX)
     return torch.where((amax > 0) & (fresh > 0) & fresh.isfinite(), fresh, scale)
@@ -118,6 +126,8 @@ class _Batch:
         if after_backward_only and reduced is None and not captured:
             if not any([state.backward_seen or state.replayed for state in states]):
                 return
+        for state in states:  # first, so that a callable that raises fails this update and not every later one
+            state.backward_seen = False
         if self._built_in and capabilities(self.device).kernels:
             _kernel().update(self._rows(captured or in_graph), reduced, self.rule, self._limits, after_backward_only)
         else:
@@ -125,8 +135,6 @@ class _Batch:
                 for state in states:
                     pending = state.pending() if reduced is None else reduced[state.position, : 3 * state.gemms]
                     update_in_torch(state, pending, after_backward_only)
-        for state in states:
-            state.backward_seen = False
         if captured:
             _captured.append(self)
         elif self._unsure and len(states) == len(self._states):

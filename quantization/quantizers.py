@@ -86,6 +86,13 @@ def checked_epsilon(amax_epsilon: float) -> float:
     return float(amax_epsilon)
 
 
+# Transformer Engine's quantizers take these as attributes; here an assignment would change nothing.
+_FIXED_AT_CONSTRUCTION = (
+    "dtype", "force_pow_2_scales", "amax_epsilon", "block_scaling_dim", "scale_rounding", "optimize_for_gemm",
+    "with_amax_reduction", "amax_reduction_group", "with_2d_quantization",
+)  # fmt: skip
+
+
 class Quantizer:
     """The base of all quantizers. `rowwise` asks for `data`, and `columnwise` for `data_t`."""
 
@@ -103,6 +110,11 @@ class Quantizer:
         self._device_format = isinstance(fp8_dtype, DType)
         self.rowwise_usage = self.columnwise_usage = True
         self.set_usage(rowwise=rowwise, columnwise=columnwise)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED_AT_CONSTRUCTION:
+            raise AttributeError(f"a quantizer's {name} cannot be assigned: construct another quantizer")
+        object.__setattr__(self, name, value)
 
     def set_usage(self, *, rowwise: bool | None = None, columnwise: bool | None = None) -> None:
         rowwise = self.rowwise_usage if rowwise is None else bool(rowwise)

@@ -101,6 +101,11 @@ class Recipe:
         return False
 
 
+def _check_type(name: str, value: object, expected: type) -> None:
+    if not isinstance(value, expected):
+        raise TypeError(f"{name} must be a {expected.__name__}, got {value!r}")
+
+
 def _dtypes(fp8_format: Format) -> tuple[torch.dtype, torch.dtype, torch.dtype]:
     """For the input, the weight and the gradient. Pure E5M2 is refused: there is no GEMM for it."""
     check_choice("fp8_format", fp8_format, (Format.E4M3, Format.HYBRID))
@@ -129,6 +134,7 @@ class DelayedScaling(Recipe):
 
     def _delayed_rule(self) -> DelayedRule:
         check_size("amax_history_len", self.amax_history_len)
+        _check_type("reduce_amax", self.reduce_amax, bool)
         if not math.isfinite(self.margin) or abs(self.margin) > 64:
             raise ValueError(f"margin must be between -64 and 64, got {self.margin}")
         if not callable(self.amax_compute_algo):
@@ -174,6 +180,11 @@ class _FromCurrentAmax(Recipe):
         self, fp8_format: Format, blocks: tuple[tuple[int, int], ...], power_of_two: bool, gemms: tuple[MMParams, ...]
     ) -> Scheme:
         overrides = self.fp8_quant_fwd_inp, self.fp8_quant_fwd_weight, self.fp8_quant_bwd_grad
+        for gemm in gemms:
+            _check_type("each of fp8_gemm_fprop, fp8_gemm_dgrad and fp8_gemm_wgrad", gemm, MMParams)
+        for params in overrides:
+            _check_type("each fp8_quant_* field", QParams() if params is None else params, QParams)
+        _check_type("use_power_2_scales", power_of_two, bool)
         rules = [QParams(power_of_two) if params is None else params for params in overrides]
         x, weight, gradient = (
             Spec(dtype, block, scale_rule(rule.power_2_scale), checked_epsilon(rule.amax_epsilon))
@@ -227,6 +238,7 @@ class Float8BlockScaling(_FromCurrentAmax):
     fp8_gemm_wgrad: MMParams = _FULL
 
     def _scheme(self) -> Scheme:
+        _check_type("use_f32_scales", self.use_f32_scales, bool)
         self._refuse({"fp8_gemm_fprop": _FULL, "fp8_gemm_dgrad": _FULL, "fp8_gemm_wgrad": _FULL})
         dims = {
             name: getattr(self, name)

@@ -6,6 +6,7 @@ from torch import nn
 
 from te_norms.modules.binding import fp8_modules, set_recipe
 from te_norms.modules.conversion.families import Family
+from te_norms.modules.conversion.fast_path import leave_fast_paths
 from te_norms.modules.conversion.fusion import LayerForward
 from te_norms.modules.conversion.report import Report
 from te_norms.modules.conversion.selection import Skip, exclusions
@@ -65,6 +66,7 @@ def convert(
             module.forward = LayerForward(module, change)
         elif change is not None and not isinstance(module, Swapped):
             swap(module, change)
+    leave_fast_paths(model)
     has_gemms = bool(fp8_modules(model))
     set_recipe(model, recipe if has_gemms else None, amax_reduction_group=amax_reduction_group)
     label = "none" if recipe is None else type(recipe).__name__ + ("" if has_gemms else ", which no layer can use")

@@ -13,6 +13,7 @@ from te_norms.runtime.options import decode
 from te_norms.runtime.shapes import as_matrix
 
 _Operand = tuple[str, Tensor, Tensor]
+_NO_GRADIENT = "scaled_matmul has no gradient: train through te_norms.Linear, or detach its operands"
 
 
 class _NoGradient(torch.autograd.Function):
@@ -25,7 +26,7 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: torch.autograd.function.FunctionCtx, *_grads: Tensor) -> None:
-        raise RuntimeError("scaled_matmul has no gradient: train through te_norms.Linear, or detach its operands")
+        raise RuntimeError(_NO_GRADIENT)
 
 
 @graph_entry
@@ -65,7 +66,10 @@ def scaled_matmul(
     check_companion("bias", bias, (b.shape[0],), left[1])
     out_dtype = out_dtype or a.dtype
     check_dtype("out_dtype", out_dtype)
+    needs_gradient = a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
+    if needs_gradient and torch.is_grad_enabled() and torch.compiler.is_compiling():
+        raise RuntimeError(_NO_GRADIENT)  # now, since compiling traces the backward too
     out = _multiply(left, right, None if bias is None else bias.detach(), out_dtype, fast_accumulation, exact)
-    if not torch.compiler.is_compiling():
+    if needs_gradient and torch.is_grad_enabled():
         out = _NoGradient.apply(out, a._anchor, b._anchor, bias)
     return out.view(*a.shape[:-1], b.shape[0])
