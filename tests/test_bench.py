@@ -165,7 +165,8 @@ def test_rounds_take_the_contenders_in_turn():
     entrants = [Entrant(OURS), Entrant("te")]
     row = Row("row", (1,), entrants, lambda entrant: Work([lambda: order.append(entrant.library)]), round_seconds=0)
     cells = timing.measure(row, Settings(CPU))
-    assert order[-20:] == [OURS, OURS, "te", "te"] * 5
+    rounds = [tuple(order[start:][:6]) for start in range(-30, 0, 6)]  # each settles once, and is timed twice
+    assert set(rounds) == {(OURS,) * 3 + ("te",) * 3, ("te",) * 3 + (OURS,) * 3}
     assert all(cell.microseconds == statistics.median(cell.rounds) for cell in cells)
 
 

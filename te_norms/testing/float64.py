@@ -101,7 +101,9 @@ def activation_reference(
     with torch.enable_grad():
         a, b = x.chunk(2, 1) if name == gated_name else (x, torch.ones_like(x))
         if name == "clamped_swiglu":
-            a, b = a.clamp_max(limit), b.clamp(-limit, limit) + glu_linear_offset
+            # The gradient passes at exactly the limit; what `clamp` does there depends on torch's version.
+            a, b = torch.where(a <= limit, a, limit), torch.where(b.abs() <= limit, b, b.sign() * limit)
+            b = b + glu_linear_offset
             value = _quick_gelu(a, alpha)
         else:
             value = function(a)

@@ -119,7 +119,8 @@ def test_many_blocks_share_one_graph(default_device, how):
         return train(model, call, "delayed" if how == "autocast" else None)
 
     assert_same(run(model), run(twin))
-    assert backend.frame_count == 1 + (how == "bound to each block")  # the update hook is a frame of its own
+    # Before torch 2.14 the update hook is a frame of its own.
+    assert backend.frame_count == 1 + (how == "bound to each block" and torch.__version__ < "2.14")
 
 
 def test_compiling_one_model_leaves_the_others_stateless():
