@@ -111,24 +111,33 @@ def scaled_for_cast(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
     return values * scale + values * 0.0  # the second term turns an infinity into NaN, which saturation keeps
 
 
+@triton.constexpr_function
+def _packing_ptx(mantissa_bits: int, third: int, fourth: int) -> str:
+    """Casts operands 1, 2, `third` and `fourth` into the bytes of operand 0.
+
+    Joined by `mov`, as Triton's own cast joins them, two pairs become one merging instruction, and ptxas 12 then
+    leaves any other use of a pair undefined. A transpose is such a use, and so is a second run of equal values.
+    """
+    cast = f"cvt.rn.satfinite.{'e4m3' if mantissa_bits == 3 else 'e5m2'}x2.f32"
+    return (
+        f"{{ .reg .b16 low, high; .reg .b32 a, b; {cast} low, $2, $1; {cast} high, ${fourth}, ${third}; "
+        "cvt.u32.u16 a, low; cvt.u32.u16 b, high; mad.lo.u32 $0, b, 65536, a; }"
+    )
+
+
 @triton.jit
 def encode(scaled: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """FP8 codes, to nearest even and saturating."""
+    DTYPE: tl.constexpr = tl.float8e4nv if FORMAT.mantissa_bits == 3 else tl.float8e5
     if not FORMAT.native_cast:
         codes = _encode_in_software(scaled, FORMAT)
-    elif FORMAT.mantissa_bits == 3:
-        codes = scaled.to(tl.float8e4nv)
+    elif INTERPRETED:
+        codes = scaled.to(DTYPE)
     else:
-        codes = scaled.to(tl.float8e5)
+        ptx: tl.constexpr = _packing_ptx(FORMAT.mantissa_bits, 3, 4)
+        codes = tl.inline_asm_elementwise(ptx, "=r,r,r,r,r", [scaled], tl.uint8, is_pure=True, pack=4)
+        codes = codes.to(DTYPE, bitcast=True)
     return codes
-
-
-@triton.constexpr_function
-def _packing_ptx(mantissa_bits: int, count: int) -> str:
-    cast = f"cvt.rn.satfinite.{'e4m3' if mantissa_bits == 3 else 'e5m2'}x2.f32"
-    if count == 2:
-        return f"{cast} $0, $2, $1;"
-    return f"{{ .reg .b16 low, high; {cast} low, $2, $1; {cast} high, $4, $3; mov.b32 $0, {{low, high}}; }}"
 
 
 @triton.jit
@@ -142,17 +151,14 @@ def encode_packed(groups: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
         second, fourth = tl.split(odd)
         parts = (first, second, third, fourth)
     if FORMAT.native_cast and not INTERPRETED:
-        ptx: tl.constexpr = _packing_ptx(FORMAT.mantissa_bits, len(parts))
-        if len(parts) == 2:
-            packed = tl.inline_asm_elementwise(ptx, "=h,r,r", parts, tl.uint16, is_pure=True, pack=1)
-        else:
-            packed = tl.inline_asm_elementwise(ptx, "=r,r,r,r,r", parts, tl.uint32, is_pure=True, pack=1)
+        ptx: tl.constexpr = _packing_ptx(FORMAT.mantissa_bits, len(parts) - 1, len(parts))
+        constraints: tl.constexpr = "=r,r,r" if len(parts) == 2 else "=r,r,r,r,r"
+        packed = tl.inline_asm_elementwise(ptx, constraints, parts, tl.uint32, is_pure=True, pack=1)
     else:
         packed = tl.zeros(parts[0].shape, tl.uint32)
         for i in tl.static_range(len(parts)):
             packed |= encode(parts[i], FORMAT).to(tl.uint8, bitcast=True).to(tl.uint32) << (8 * i)
-        packed = packed.to(tl.uint16) if len(parts) == 2 else packed
-    return packed
+    return packed.to(tl.uint16) if len(parts) == 2 else packed
 
 
 @triton.jit

@@ -144,9 +144,7 @@ def _store_columnwise(tile: tl.tensor, scale: tl.tensor, place: tl.tuple, sink: 
         target = sink.data_t.to(tl.pointer_type(codes.dtype), bitcast=True)
         first_row, rows = first_row // PACK, tl.multiple_of(rows // PACK, 16 // PACK)
     else:
-        # The extra term changes no value, but keeps this cast apart from the rowwise one: ptxas 12 miscompiles
-        # a cast whose result is both stored whole and taken apart for a transpose.
-        codes, target = encode(scaled + tile * 0.0, FORMAT), sink.data_t
+        codes, target = encode(scaled, FORMAT), sink.data_t
     row = first_row + tl.arange(0, codes.shape[0])
     mask = (col < col_end)[:, None] & (row < rows)[None, :]
     tl.store(target + col.to(tl.int64)[:, None] * rows + row[None, :], tl.trans(codes), mask)

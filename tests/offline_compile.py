@@ -33,20 +33,20 @@ class AbsentDriver:
         return 0
 
 
-def check_no_value_is_undefined(compiled):
-    """ptxas 12 can drop an FP8 cast that has two uses; the lost value then shows as R1, the stack pointer."""
+def check_no_cast_is_merged(compiled):
+    """ptxas 12 can merge two FP8 casts into one word and leave another use of either undefined, so none may merge."""
     with tempfile.NamedTemporaryFile() as binary:
         binary.write(compiled.asm["cubin"])
         binary.flush()
         text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", binary.name], text=True)
-    misuses = re.findall(r"(?:F2FP|PRMT|LOP3|SHF|STS|STG)\S* [^;]*, R1\b[^;]*;", text)
-    assert not misuses, f"{compiled.name}: {misuses[:3]}"
+    merged = [line for line in re.findall(r"F2FP\.SATFINITE[^;]*;", text) if not line.endswith("RZ ;")]
+    assert not merged, f"{compiled.name}: {merged[:3]}"
 
 
 def compile_only(launch, _programs, arguments):
     compiled = launch.kernel.warmup(*arguments, *launch.constants, grid=(1,), **launch.options)
     if "cubin" in compiled.asm and triton.runtime.driver.active.target.arch == 90:
-        check_no_value_is_undefined(compiled)
+        check_no_cast_is_merged(compiled)
     print(compiled.name)
 
 
@@ -66,6 +66,8 @@ def run_every_family(recipes):
     te.activation(x, "gelu_exact", quantizer=te.MXFP8Quantizer(E4M3))
     te.rms_norm(x, quantizer=te.Float8BlockQuantizer(E4M3, block_scaling_dim=1, columnwise=False))
     te.layer_norm(x[:4, :1], x[0, :1], x[1, :1], casting_mode="none").sum().backward()
+    one = te.MXFP8Quantizer(E4M3)(x[:1, :1])  # nearly all of its padded tile is a constant zero
+    te.scaled_matmul(one, one)
     wide = torch.zeros(2, 20000, requires_grad=True)
     te.rms_norm(wide).sum().backward()
     for rows in (x, wide):

@@ -1,5 +1,7 @@
 """The modules against float64 autograd, and on the inputs that broke other libraries."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -99,6 +101,21 @@ def test_matches_float64_at_aligned_sizes(default_device, recipe, activation):
     x, residual = (randn(256, 256, device=default_device, dtype=torch.bfloat16) for _ in range(2))
     for _ in range(5):  # enough to reach the replayed path
         assert worst_error(module, recipe, x, residual) < FP8_ERROR
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 9), (8, 769)])
+@pytest.mark.parametrize("recipe", ["current", "mxfp8"])
+def test_tiles_that_are_mostly_padding(kernel_device, recipe, rows, width):
+    module, x = (
+        build("LayerNormLinear", kernel_device, width, 17, normalization="RMSNorm"),
+        randn(rows, width, device=kernel_device),
+    )
+    results = []
+    for backend in (contextlib.nullcontext(), te.use_backend("torch")):
+        with backend, te.autocast(recipe=recipe):
+            y = module(x)
+            results.append((y, *torch.autograd.grad(y.square().sum(), (x, *module.parameters()))))
+    assert max(map(relative_error, *results)) < 0.01  # a code may move by one step
 
 
 @given(data=st.data())

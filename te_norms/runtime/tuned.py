@@ -29,6 +29,8 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
         "squares": (128, 128, 16, False, 64),
     },
     "gated": {
+        "both": (32, 64, 4, False, 72),
+        "both_128": (128, 128, 8, False, 128),
         "measure": (32, 128, 4),
         "measure_lines": (32, 128, 4),
         "rows": (16, 128, 4),
@@ -44,6 +46,7 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
         "measure_lines": (32, 64, 2),
     },
     "norm_replay": {
+        "both": (64, 128, 4),
         "columns": (64, 128, 4, False, 128),
         "columns_128": (128, 64, 4),
         "columns_lines": (64, 128, 4),
