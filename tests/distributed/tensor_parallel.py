@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -48,9 +49,17 @@ def styles_on_the_kernels(world, recipe):
     assert_matches_one_process(world, recipe, results, own)
 
 
+def scaled_mm(a, b, a_scales, b_scales, bias, _result_scale, dtype, _fast):
+    """For whole tensors and for rows. Whether torch's own takes row scales on a CPU depends on the processor."""
+    assert a.is_contiguous() and b.T.is_contiguous() and a.shape[1] % 16 == b.shape[1] % 16 == 0
+    assert (a_scales.shape, b_scales.shape) in (((1,), (1,)), ((len(a), 1), (1, b.shape[1])))
+    return ((a.float() * a_scales) @ (b.float() * b_scales) + (0 if bias is None else bias)).to(dtype)
+
+
 def styles_on_hoppers_gemms(world, recipe):
-    """The gathered operands go to torch's scaled matmul, which the CPU has for whole tensors and for rows."""
-    with assume_capabilities(target_capabilities("sm_90")._replace(kernels=False)):
+    """The gathered operands have the layouts that torch's scaled matmul needs."""
+    hopper = target_capabilities("sm_90")._replace(kernels=False)
+    with assume_capabilities(hopper), mock.patch.object(torch, "_scaled_mm", scaled_mm):
         styles(world, recipe, 1)
 
 
