@@ -92,7 +92,7 @@ FAULTS = (
     Fault(
         "a fused cast that skips the rounding to bf16",
         "quantization/store.py",
-        "round_result(tiles[i], FORMAT)",
+        "round_to(tiles[i], FORMAT.dtype)",
         "tiles[i]",
         "kernels and activation_fusion",
     ),

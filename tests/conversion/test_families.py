@@ -120,6 +120,14 @@ def test_delayed_scales_learn_nothing_without_gradients():
     assert_equal(step(evaluated, 1), step(quiet, 1))
 
 
+def test_calibrating_in_fp8_records_what_a_fused_activation_casts():
+    model = tiny("llama")
+    te.convert(model, None)
+    with torch.no_grad(), te.autocast(recipe="delayed", calibrating=True):
+        model(inputs_embeds=torch.eye(48)[None])
+    assert model.model.layers[0].mlp.down_proj._scaling.forward_amax.all()
+
+
 @pytest.mark.parametrize("bound", [None, "mxfp8"])
 def test_an_enclosing_autocast_wins(bound):
     model, other = tiny("llama"), tiny("llama")
