@@ -134,20 +134,24 @@ def test_a_wrong_or_damaged_checkpoint_is_refused(train, error_of):
         assert "cannot read the checkpoint" in error_of(f"{saving} --resume")
 
 
-def test_fsdp_under_torchrun_matches_one_process_and_resumes_on_one(options, train, default_device):
-    """Two ranks on gloo, or one on NCCL."""
+def torchrun(ranks, *program):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    ranks = 1 if default_device.type == "cuda" else 2
     launch = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
-    run = f"--recipe delayed --device {default_device.type}"
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
-    command = [sys.executable, *launch.split(), "-m", "te_norms", *options, *run.split()]
-    command += ["--checkpoint", "saved", "--stop-at", "3", "--save-every", "2"]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    command = [sys.executable, *launch.split(), *program]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+
+
+def test_fsdp_under_torchrun_matches_one_process_and_resumes_on_one(options, train, default_device):
+    """Two ranks on gloo, or one on NCCL."""
+    ranks = 1 if default_device.type == "cuda" else 2
+    run = f"--recipe delayed --device {default_device.type}"
+    saving = "--checkpoint saved --stop-at 3 --save-every 2"
+    result = torchrun(ranks, "-m", "te_norms", *options, *run.split(), *saving.split())
     assert result.returncode == 0, result.stderr
     assert result.stdout.count(f"FSDP2 on {ranks} rank") == 1
     sharded = output()["runs"][0]["training_losses"]
@@ -155,6 +159,27 @@ def test_fsdp_under_torchrun_matches_one_process_and_resumes_on_one(options, tra
     (resumed,), (alone,) = train(f"{run} --checkpoint saved --resume"), train(run)
     assert resumed[:3] == sharded
     assert resumed == pytest.approx(alone, rel=5e-3)
+
+
+ABORT_BESIDE_GLOO = """
+import atexit, os, pathlib, runpy
+
+@atexit.register
+def abort_beside_gloo():
+    if any("gloo" in name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")):
+        os.abort()
+
+runpy.run_module("te_norms", run_name="__main__")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the names of threads from /proc")
+def test_python_does_not_shut_down_beside_the_threads_of_gloo(options):
+    """That aborts on a busy machine, now and then. Here it always does."""
+    Path("program.py").write_text(ABORT_BESIDE_GLOO)
+    result = torchrun(1, "program.py", *options, "--recipe", "bf16")
+    assert result.returncode == 0, result.stderr
+    assert "held-out loss" in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from te_norms.cli.train import report
 from te_norms.cli.train.arguments import add_arguments, check_arguments, chosen_runs, chosen_size
 from te_norms.cli.train.corpus import read_corpus, split
 from te_norms.cli.train.loop import Job, Result, train
-from te_norms.cli.train.ranks import Ranks, find_ranks, joined
+from te_norms.cli.train.ranks import Ranks, exit_if_on_gloo, find_ranks, joined
 from te_norms.cli.train.settings import Run
 
 if TYPE_CHECKING:
@@ -96,7 +96,9 @@ def _run(arguments: argparse.Namespace) -> int:
         _report(arguments, job, settings, results)
         if diverged:
             print(f"te-norms train: the loss is not finite in {', '.join(diverged)}", file=sys.stderr)
-    return 1 if diverged else 0
+    status = 1 if diverged else 0
+    exit_if_on_gloo(ranks, status)
+    return status
 
 
 def run(arguments: argparse.Namespace) -> int:

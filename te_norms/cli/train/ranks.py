@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -60,3 +61,14 @@ def joined(ranks: Ranks) -> Iterator[None]:
     # Not after an error: shutting down could wait for ranks that are still in a collective.
     dist.barrier()
     dist.destroy_process_group()
+
+
+def exit_if_on_gloo(ranks: Ranks, status: int) -> None:
+    """Skips Python's shutdown, which aborts if one of gloo's threads is still freeing a tensor.
+
+    DTensor's caches keep the group, and so its threads, alive after `destroy_process_group`.
+    """
+    if ranks.distributed and ranks.device.type == "cpu":
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
