@@ -1,6 +1,7 @@
 """The `train` command, as a user runs it."""
 
 import functools
+import hashlib
 import json
 import os
 import socket
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.checkpoint import FileSystemReader
 
 from te_norms.cli import main
 from te_norms.cli.train import loop
@@ -101,6 +103,48 @@ def test_a_resumed_run_is_bit_equal(train):
     assert train(f"{recipes} --checkpoint saved --resume --save-every 2") == whole
     assert os.listdir("saved/delayed-seed0") == ["step-6"]
     assert train(f"{recipes} --checkpoint saved --resume") == whole  # with no step left
+
+
+def test_checkpoints_keep_their_released_layout(train):
+    """A change here needs a migration, or earlier checkpoints will not resume."""
+    train("--recipe delayed --checkpoint saved --stop-at 1")
+    folder = Path("saved/delayed-seed0/step-1")
+    settings = json.loads((folder / "settings.json").read_text())
+    assert settings == {
+        "width": 64,
+        "layers": 1,
+        "heads": 2,
+        "ffn": 128,
+        "context": 16,
+        "batch": 4,
+        "steps": 6,
+        "lr": 0.006,
+        "held_out_batches": 32,
+        "corpus_bytes": 2894,
+        "corpus_sha256": hashlib.sha256(Path("text").read_bytes()).hexdigest(),
+        "recipe": "delayed",
+        "seed": 0,
+    }
+    parameters = {
+        "embedding.weight": (256, 64),
+        "blocks.0.qkv.layer_norm_weight": (64,),
+        "blocks.0.qkv.weight": (192, 64),
+        "blocks.0.projection.weight": (64, 64),
+        "blocks.0.mlp.layer_norm_weight": (64,),
+        "blocks.0.mlp.fc1_weight": (256, 64),
+        "blocks.0.mlp.fc2_weight": (64, 128),
+        "norm.weight": (64,),
+        "head.weight": (256, 64),
+    }
+    expected = {"losses": (6,)}
+    for name, gemms in {"qkv": 1, "projection": 1, "mlp": 2}.items():
+        expected[f"model.blocks.0.{name}._extra_state"] = (3 * gemms, 1027)
+    for name, shape in parameters.items():
+        state = f"optimizer.state.{name}"
+        expected |= {f"model.{name}": shape, f"{state}.exp_avg": shape, f"{state}.exp_avg_sq": shape}
+        expected[f"{state}.step"] = ()
+    entries = FileSystemReader(folder).read_metadata().state_dict_metadata
+    assert {key: entry.size for key, entry in entries.items() if "param_groups" not in key} == expected
 
 
 @pytest.mark.parametrize(("fault", "status"), [(KeyboardInterrupt(), 130), (OSError(28, "No space left"), 2)])
