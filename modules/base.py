@@ -10,7 +10,7 @@ from te_norms.gemm.stage import operand_specs
 from te_norms.modules.parallel.arguments import Shardable
 from te_norms.modules.plan import Layout
 from te_norms.modules.recipe_holder import RecipeHolder
-from te_norms.modules.run import Tensors, check_tensors, run_block
+from te_norms.modules.run import Tensors, check_tensors, check_unless_as_before, run_block
 from te_norms.modules.weight_gradients import accumulation_for
 from te_norms.quantization.quantizers import quantize_to
 from te_norms.quantization.tensor import QuantizedTensor
@@ -107,7 +107,10 @@ class FP8Module(RecipeHolder, Shardable):
             self._check_options(fp8_output)
         if parallel is not None:
             tensors, quantized = parallel.local_tensors(tensors, quantized)
-        check_tensors(tensors, self._gated)
+        if torch.compiler.is_compiling():
+            check_tensors(tensors, self._gated)
+        else:
+            check_unless_as_before(self, tensors, self._gated)
         accumulation = None
         if self.fuse_wgrad_accumulation and torch.is_grad_enabled():
             accumulation = accumulation_for(tensors[4::2], is_first_microbatch)

@@ -21,6 +21,7 @@ from te_norms.quantization.spec import TENSOR
 from te_norms.quantization.tensor import Parts
 from te_norms.runtime.checks import check_companion, check_float_tensor, check_input, check_same_device
 from te_norms.runtime.device import capabilities
+from te_norms.runtime.layouts import PLAIN_TYPES, Matcher, matcher_for
 from te_norms.runtime.ops import graph_entry
 from te_norms.runtime.options import decode
 
@@ -33,6 +34,8 @@ Scaling = ScalingState | tuple[Tensor, Tensor] | None
 
 _NO_SLOTS = (GemmSlots(), GemmSlots())
 _NO_GRADIENTS = (None,) * 8
+_MAX_REMEMBERED = 4096
+_passed: dict[tuple[int, bool], Matcher] = {}
 
 
 def _check_layer(name: str, weight: Tensor, bias: Tensor | None, width: int, x: Tensor) -> None:
@@ -52,6 +55,18 @@ def check_tensors(tensors: Tensors, gated: bool) -> None:
     check_norm_arguments(x, residual, norm_weight, norm_bias)
     if weight2 is not None:
         _check_layer("fc2_weight", weight2, bias2, weight1.shape[0] // 2 if gated else weight1.shape[0], x)
+
+
+def check_unless_as_before(module: object, tensors: Tensors, gated: bool) -> None:
+    """`check_tensors`, which costs a tenth of a small layer's forward, unless the module's last tensors were alike."""
+    key = id(module), gated
+    if (passed := _passed.get(key)) is not None and passed(tensors):
+        return
+    check_tensors(tensors, gated)
+    if len(_passed) >= _MAX_REMEMBERED:
+        _passed.clear()
+    if PLAIN_TYPES.issuperset(map(type, tensors)):
+        _passed[key] = matcher_for(tensors)
 
 
 def slots_for(scaling: Scaling, record: bool, enabled: bool) -> tuple[tuple[GemmSlots, ...], tuple[bool, ...]]:

@@ -47,7 +47,7 @@ def test_each_call_runs_the_binary_that_triton_would_choose(monkeypatch, calls):
         return SimpleNamespace(run=lambda *_: ran.append(binary), function=None, packed_metadata=None)
 
     with monkeypatch.context() as patch:
-        patch.setattr(launch, "_DIRECT", True)
+        patch.setattr(launch, "DIRECT", True)
         patch.setattr(launch.Launch, "_through_triton", compile_and_run)
         patch.setattr(torch._C, "_cuda_getDevice", lambda: current.device, raising=False)
         patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)

@@ -1,13 +1,18 @@
 """A replayed step must equal the step that was never recorded."""
 
 import copy
+import ctypes
 
 import pytest
 import torch
+import torch.utils.checkpoint
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import te_norms as te
 from te_norms.runtime import tape
 from te_norms.runtime.device import assume_capabilities, capabilities
+from te_norms.runtime.layouts import matcher_for
+from te_norms.runtime.recorder import call_with_addresses
 from tests.support import RECIPES
 
 CPU = torch.device("cpu")
@@ -69,7 +74,7 @@ def test_other_layouts_aliases_and_cached_weights(kernel_device, monkeypatch):
 
 
 def run_often(function, *tensors, state=()):
-    return [tape.run_taped(function, None, state, None, tensors, CPU) for _ in range(5)][-1]
+    return [tape.run_taped(function, None, state, None, tensors, CPU)[0] for _ in range(5)][-1]
 
 
 def test_a_tensor_from_elsewhere_stops_the_tape():
@@ -129,3 +134,117 @@ def test_emulated_products_stay_out_of_torch_autocast(kernel_device):
     with assume_capabilities(without_fp8_units), torch.autocast(kernel_device.type, torch.float16), te.autocast():
         results = [layer(x) for _ in range(4)]
     assert all(replays()) and torch.equal(results[0], results[-1])
+
+
+def at_address(address, like):
+    """The memory that a kernel would see."""
+    size = sum((count - 1) * stride for count, stride in zip(like.shape, like.stride(), strict=True)) + 1
+    memory = (ctypes.c_char * (size * like.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=like.dtype).as_strided(like.shape, like.stride())
+
+
+@pytest.fixture
+def launches_by_address(monkeypatch, kernel_device):
+    """Has the interpreter's launches go on a tape as a GPU's do, so that their tensors can be pooled."""
+    from te_norms.runtime.launch import Launch
+
+    def record(launch, _recorder, programs, device, arguments):
+        leaves, structure = tree_flatten(arguments)
+        likes = [leaf.to("meta").as_strided(leaf.shape, leaf.stride()) if torch.is_tensor(leaf) else leaf for leaf in leaves]
+
+        def run(_stream, *addresses):
+            values = [like if at is None else at_address(at, like) for at, like in zip(addresses, likes, strict=True)]
+            launch.run(programs, device, tree_unflatten(values, structure))
+
+        call_with_addresses(run, device, *[leaf if torch.is_tensor(leaf) else None for leaf in leaves])
+
+    def unobserved(*arguments):
+        with torch._C.DisableTorchFunction():
+            record(*arguments)
+
+    if kernel_device.type == "cpu":
+        monkeypatch.setattr(Launch, "_record", unobserved)
+
+
+@pytest.mark.parametrize("recipe", [None, "current", "blockwise"])
+def test_pooled_replay_changes_no_bit(kernel_device, launches_by_address, monkeypatch, recipe):
+    module = te.LayerNormMLP(32, 48, params_dtype=torch.bfloat16, device=kernel_device)
+    check_replay(monkeypatch, module, recipe, torch.randn(3, 2, 16, 32, device=kernel_device, dtype=torch.bfloat16))
+
+
+def test_each_forward_keeps_its_own_bundle(kernel_device, launches_by_address):
+    module, batches = te.LayerNormMLP(32, 48, device=kernel_device), torch.randn(6, 16, 32, device=kernel_device)
+
+    def gradients():
+        with te.autocast():
+            outputs = [module(x) for x in batches]
+        counts = [len(y.grad_fn.saved_tensors) for y in outputs]
+        twice = [torch.autograd.grad(y, module.parameters(), x, True) for x, y in zip(batches, outputs, strict=True)]
+        twice += [torch.autograd.grad(outputs[-1], module.parameters(), batches[-1])]
+        return counts, [gradient for step in twice for gradient in step]
+
+    counts, taped = gradients()
+    with tape.without_tapes():
+        assert all(map(torch.equal, taped, gradients()[1]))
+    assert counts[-1] < counts[0]
+
+
+def test_a_recompute_from_a_tape_matches_a_forward_without_one(kernel_device, launches_by_address):
+    module = te.LayerNormLinear(32, 32, device=kernel_device)
+    te.set_recipe(module, "current")
+    x = torch.randn(16, 32, device=kernel_device, requires_grad=True)
+    (expected,) = torch.autograd.grad(module(x), x, x)
+    for _ in range(3):
+        y = torch.utils.checkpoint.checkpoint(module, x, use_reentrant=False)
+        assert torch.equal(torch.autograd.grad(y, x, x)[0], expected)
+
+
+def test_a_tape_is_not_replayed_on_another_alignment():
+    memory, seen = torch.arange(16.0), []
+
+    def step(x):
+        seen.append(x.storage_offset())
+        return (x.neg(),)
+
+    run_often(step, memory[:4])
+    seen.clear()
+    results = [tape.run_taped(step, None, (), None, (memory[start : start + 4],), CPU)[0][0] for start in (4, 1, 8)]
+    assert seen == [1] and [result[0].item() for result in results] == [-4, -1, -8]
+
+
+A, B = torch.ones(2, 4, 6).unbind()
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        (A, None, A, B[:3]),
+        (A, None, A, B.double()),
+        (A, None, A, B.T.contiguous().T),
+        (A, None, A, B.to("meta")),
+        (A, None, A, B.flatten()),
+        (A, None, A, torch.nn.Parameter(B)),
+        (A, None, A, None),
+        (A, None, A, 1.0),
+        (A, None, B[:3], B),
+        (A, B[:3], A, B),
+        (A, None, A),
+        (A, None, A, B, B),
+    ],
+)
+def test_a_matcher_refuses_any_other_layout(others):
+    matches = matcher_for((A, None, A, B))
+    assert matches((B, None, B, A)) and not matches(others)
+
+
+def test_a_module_that_has_run_still_checks_its_tensors(device):
+    module, x = te.LayerNormMLP(32, 48, device=device), torch.randn(4, 32, device=device)
+    module(x)
+    with pytest.raises(ValueError, match="residual has shape"):
+        module(x, residual=x[:2])
+    module.activation = "swiglu"
+    with pytest.raises(ValueError, match="fc2_weight of shape"):
+        module(x)
+    module.activation, module.fc1_bias.data = "gelu", module.fc1_bias.data[:40]
+    with pytest.raises(ValueError, match="the bias has shape"):
+        module(x)

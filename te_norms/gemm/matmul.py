@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from te_norms.gemm import cublas, direct
+from te_norms.gemm.problem import Problem
 from te_norms.gemm.routes import Product, folded, padding_for
 from te_norms.quantization import reference
 from te_norms.quantization.cast import recast
 from te_norms.quantization.outputs import Request
-from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, MX_BLOCK, TENSOR, WHOLE, Spec
+from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, MX_BLOCK, ROW, TENSOR, WHOLE, Spec
 from te_norms.runtime.device import capabilities, holds_data
 from te_norms.runtime.ops import op
 from te_norms.runtime.shapes import round_up
@@ -81,16 +83,25 @@ def _scaled_mm(route: str, a: Operand, b: Operand, bias: Tensor | None, dtype: t
     return torch._scaled_mm(a.data, b.data.T, left, right, bias, None, dtype, fast)
 
 
+def _on_hopper(route: str, a: Operand, b: Operand, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
+    blocks = (ROW, ROW) if route == "row" else (a.spec.block, b.spec.block)
+    sizes, dtypes = (a.data.shape[0], *b.data.shape), (a.data.dtype, b.data.dtype, dtype)
+    problem = Problem(*sizes, dtypes, blocks, bias is not None, fast)
+    return direct.matmul(problem, a.data, _scales(a, route), b.data, _scales(b, route), bias)
+
+
 def _on_fp8_units(product: Product, a: Operand, b: Operand, bias: Tensor | None) -> Tensor:
     route, dtype = product.route, product.out_dtype
     if route == "folded":
         route, a, b = "row", _fold(a), _fold(b)
     pad = 128 if route == "mx" else padding_for(a.spec)
     depth = round_up(min(a.data.shape[1], b.data.shape[1]), pad)  # past the shorter one's end lies only padding
-    if BLOCK_2D in (a.spec.block, b.spec.block) and a.spec.dtype != b.spec.dtype:
+    hopper = capabilities(a.data.device).block_gemm
+    is_direct = hopper and a.data.is_cuda and cublas.library() is not None
+    if not is_direct and BLOCK_2D in (a.spec.block, b.spec.block) and a.spec.dtype != b.spec.dtype:
         depth = round_up(depth, _SQUARES_DEPTH)
     a, b = _aligned(a, depth, pad), _aligned(b, depth, pad)
-    if route == "row" and not capabilities(a.data.device).block_gemm:
+    if route == "row" and not hopper:
         dtype = torch.bfloat16  # all that torch's own per-row kernel writes; cuBLAS has taken over on Hopper only
 
     fused_bias = None
@@ -100,7 +111,7 @@ def _on_fp8_units(product: Product, a: Operand, b: Operand, bias: Tensor | None)
             fused_bias, bias = bias, None
             if fused_bias.dtype != dtype or not fused_bias.is_contiguous() or fused_bias.storage_offset() % 8:
                 fused_bias = fused_bias.to(dtype, copy=True, memory_format=torch.contiguous_format)
-    out = _scaled_mm(route, a, b, fused_bias, dtype, product.fast_accumulation)
+    out = (_on_hopper if is_direct else _scaled_mm)(route, a, b, fused_bias, dtype, product.fast_accumulation)
     out = out if dtype == product.out_dtype else out.to(product.out_dtype)
     return out if bias is None else out.add_(bias)
 

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from te_norms.norms.forward_kernels import load_gain
+from te_norms.quantization.codec import widen
 from te_norms.quantization.tiles import load_tile, load_vector
 
 
@@ -92,6 +93,63 @@ def norm_backward_kernel(
                 dx = (dx if inputs.mean is None else dx - shift) * rstd
                 if inputs.dsummed is not None:
                     dx += added[i]
+                _store_dx(targets, dx, row[:, None] * TILE.width + cols[i][None, :], masks[i])
+
+    for i in tl.static_range(TILE.chunks):
+        share, count = tl.program_id(0), tl.num_programs(0)
+        _store_partials(targets.partials, dweights[i], dbiases[i], share, count, cols[i], TILE.width, SUMS)
+
+
+@triton.jit
+def _last_load(pointer: tl.tensor, stride: tl.tensor, row: tl.tensor, col: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The eviction policy also stops the compiler from keeping an earlier load of these values in registers."""
+    return tl.load(pointer + row[:, None] * stride + col[None, :], mask, other=0.0, eviction_policy="evict_first")
+
+
+@triton.jit
+def rereading_backward_kernel(
+    inputs: tl.tuple, targets: tl.tuple, rows: tl.tensor, TILE: tl.constexpr, NORM: tl.constexpr, SUMS: tl.constexpr
+) -> None:
+    """For rows whose parameter gradients fill the registers. Each is read twice, the second time from the cache."""
+    cols, masks, dweights, dbiases = (), (), (), ()
+    for i in tl.static_range(TILE.chunks):
+        cols += (i * TILE.chunk + tl.arange(0, TILE.chunk),)
+        masks += ((cols[i] < TILE.width)[None, :],)
+        dweights += (tl.zeros((1, TILE.chunk), tl.float32),)
+        dbiases += (tl.zeros((1, TILE.chunk), tl.float32),)
+
+    for index in range(tl.program_id(0), rows, tl.num_programs(0)):
+        row = index + tl.zeros((1,), tl.int64)
+        added, next_dweights, next_dbiases = (), (), ()
+        products, total = tl.zeros((1, TILE.chunk), tl.float32), tl.zeros((1, TILE.chunk), tl.float32)
+        for i in tl.static_range(TILE.chunks):
+            dy, unit = _load_terms(inputs, row, cols[i], rows, masks[i])
+            dunit = dy if inputs.weight is None else dy * load_gain(inputs.weight, cols[i], TILE.width, NORM)
+            next_dweights += (dweights[i] + dy * unit,)
+            next_dbiases += (dbiases[i] + dy,)
+            products += dunit * unit
+            total += dunit
+        dweights, dbiases = next_dweights, next_dbiases
+
+        if targets.dx is not None:
+            if inputs.dsummed is not None:  # now, so that the sums below hide the wait
+                for i in tl.static_range(TILE.chunks):
+                    added += (_last_load(inputs.dsummed, inputs.dsummed_stride, row, cols[i], masks[i]),)
+            projection = (tl.sum(products, 1) * (1.0 / TILE.width))[:, None]
+            shift = (tl.sum(total, 1) * (1.0 / TILE.width))[:, None]
+            rstd = load_vector(inputs.rstd, row, rows)[:, None]
+            for i in tl.static_range(TILE.chunks):
+                centered = widen(_last_load(inputs.x, inputs.x_stride, row, cols[i], masks[i]))
+                if inputs.mean is not None:
+                    centered -= load_vector(inputs.mean, row, rows)[:, None]
+                dx = widen(_last_load(inputs.dy, inputs.dy_stride, row, cols[i], masks[i]))
+                if inputs.weight is not None:
+                    gain = widen(_last_load(inputs.weight, 0, row, cols[i], masks[i]))
+                    dx *= gain if NORM.weight_offset == 0 else gain + NORM.weight_offset
+                dx -= centered * rstd * projection
+                dx = (dx if inputs.mean is None else dx - shift) * rstd
+                if inputs.dsummed is not None:
+                    dx += widen(added[i])
                 _store_dx(targets, dx, row[:, None] * TILE.width + cols[i][None, :], masks[i])
 
     for i in tl.static_range(TILE.chunks):

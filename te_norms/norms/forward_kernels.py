@@ -3,17 +3,24 @@
 import triton
 import triton.language as tl
 
-from te_norms.quantization.codec import round_to
+from te_norms.quantization.codec import INTERPRETED, round_to, widen
 from te_norms.quantization.store import padded, program_index, scale_is_set, store_tiles
 from te_norms.quantization.tiles import load_tile, load_vector, locate_tile
 
 
 @triton.jit
+def _load_parameter(pointer: tl.tensor, col: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    """`col` is a vector, or already a tile."""
+    values = widen(tl.load(pointer + col, col < cols, other=0.0))
+    return values[None, :] if len(col.shape) == 1 else values
+
+
+@triton.jit
 def load_gain(weight: tl.tensor, col: tl.tensor, cols: tl.tensor, NORM: tl.constexpr) -> tl.tensor:
-    gain = load_vector(weight, col, cols)
+    gain = _load_parameter(weight, col, cols)
     if NORM.weight_offset != 0:
         gain += NORM.weight_offset
-    return gain[None, :]
+    return gain
 
 
 @triton.jit
@@ -32,7 +39,7 @@ def _affine(
     if weight is not None:
         y = round_to(y * round_to(load_gain(weight, col, cols, NORM), NORM.step_dtype), NORM.step_dtype)
     if bias is not None:
-        y += load_vector(bias, col, bias_cols)[None, :]
+        y += _load_parameter(bias, col, bias_cols)
     return y
 
 
@@ -52,6 +59,21 @@ def _load_sum(source: tl.tuple, row: tl.tensor, col: tl.tensor, mask: tl.tensor)
 def _store_sum(source: tl.tuple, values: tl.tensor, row: tl.tensor, col: tl.tensor, mask: tl.tensor) -> None:
     if source[4] is not None:
         tl.store(source[4] + row[:, None] * source[5] + col[None, :], values, mask)
+
+
+@triton.jit
+def _prefetch(x: tl.tensor, stride: tl.tensor, first_row: tl.tensor, rows: tl.tensor, TILE: tl.constexpr) -> None:
+    """Asks L2 for a later program's rows. This one spends too long on arithmetic to keep the memory busy itself."""
+    BYTES: tl.constexpr = TILE.rows * TILE.width * x.dtype.element_ty.primitive_bitwidth // 128 * 16
+    if BYTES > 0 and not INTERPRETED and tl.target_info.cuda_capability_geq(9):
+        ptx: tl.constexpr = (
+            "{ .reg .pred first; .reg .b32 thread; mov.u32 thread, %tid.x; setp.lt.u32 first, thread, $3; "
+            "@first cp.async.bulk.prefetch.L2.global [$1], $2; }"
+        )
+        wanted = (first_row >= 0) & (first_row + TILE.rows <= rows) & ((stride == TILE.width) | (TILE.rows == 1))
+        address = (x + first_row * stride).to(tl.int64, bitcast=True) & -16
+        operands = address, tl.full((), BYTES, tl.int32), wanted.to(tl.int32)
+        tl.inline_asm_elementwise(ptx, "=r,l,r,r", operands, tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -88,6 +110,8 @@ def norm_forward_kernel(
         return
     first_row = program_index(FORMAT).to(tl.int64) * TILE.rows
     row = first_row + tl.arange(0, TILE.rows)
+    if TILE.ahead > 0:
+        _prefetch(source[0], source[1], first_row + (-TILE.ahead if FORMAT.measure else TILE.ahead), rows, TILE)
     chunks, cols, masks = (), (), ()
     for i in tl.static_range(TILE.chunks):
         cols += (i * TILE.chunk + tl.arange(0, TILE.chunk),)
@@ -114,10 +138,11 @@ def norm_forward_kernel(
     rstd = _as_measured(rstd, rstds, row, rows, sink, FORMAT)
 
     # Only the bias reaches past the last row. A program with one row can leave it unread there.
-    bias_cols = tl.where(first_row < rows, TILE.width, 0) if TILE.rows == 1 else TILE.width
+    bias_cols = tl.where(first_row < rows, TILE.width, 0) if TILE.rows == 1 and FORMAT.pad > 1 else TILE.width
     results = ()
     for i in tl.static_range(TILE.chunks):
-        y = _affine(chunks[i], rstd, weight, bias, cols[i], TILE.width, bias_cols, NORM)
+        col = tl.broadcast_to(cols[i][None, :], (TILE.rows, TILE.chunk)) if TILE.spread else cols[i]
+        y = _affine(chunks[i], rstd, weight, bias, col, TILE.width, bias_cols, NORM)
         if bias is not None and TILE.rows > 1:
             y = tl.where(masks[i], y, 0.0)
         results += (y,)

@@ -5,7 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from te_norms.norms.backward_kernels import norm_backward_kernel, wide_backward_kernel, wide_projections_kernel
+from te_norms.norms.backward_kernels import (
+    norm_backward_kernel,
+    rereading_backward_kernel,
+    wide_backward_kernel,
+    wide_projections_kernel,
+)
 from te_norms.norms.forward_kernels import norm_forward_kernel, norm_replay_kernel, wide_statistics_kernel
 from te_norms.norms.rows import RowPlan, row_grid
 from te_norms.norms.types import NormGradients, NormOptions, NormResult
@@ -19,7 +24,9 @@ from te_norms.runtime.shapes import ceil_div, packed, row_count, strided_rows
 from te_norms.runtime.tuning import MAX_RESIDENT_WIDTH, RowTile, plan_cache, row_tile_for
 
 _WIDE_CHUNK = 4096
-_MAX_WIDTH_FOR_TWO_SUMS = 12288  # past this, a weight and a bias gradient together spill
+# Past these widths a row spills beside one parameter gradient, or beside two.
+_MAX_HELD_WIDTH, _MAX_HELD_WIDTH_FOR_TWO_SUMS = 12288, 8192
+_REREAD_ROW = RowTile(rows=1, chunk=4096, warps=16)
 _WIDE_STRIP = RowTile(rows=4, chunk=1024, warps=8, programs_per_sm=4)
 _WIDE_STATISTICS = Launch(wide_statistics_kernel, (_WIDE_CHUNK,), 8)
 
@@ -123,10 +130,13 @@ def forward(
 def _backward_plan(options: NormOptions, width: int, sums: ParameterSums) -> tuple[RowTile, Launch, Launch | None]:
     """The tile, the main launch and, for wide rows, the one before it."""
     norm = NormConstants(options.weight_offset, "float32", "float32")
-    if width > (_MAX_WIDTH_FOR_TWO_SUMS if all(sums) else MAX_RESIDENT_WIDTH):
+    if width > MAX_RESIDENT_WIDTH:
         tile = _WIDE_STRIP
         main = Launch(wide_backward_kernel, (tile.rows, tile.chunk, norm, sums), tile.warps)
         return tile, main, Launch(wide_projections_kernel, (_WIDE_CHUNK, norm), 8)
+    if width > (_MAX_HELD_WIDTH_FOR_TWO_SUMS if all(sums) else _MAX_HELD_WIDTH):
+        tile = _REREAD_ROW
+        return tile, Launch(rereading_backward_kernel, (row_grid(tile, width), norm, sums), tile.warps), None
     tile = row_tile_for("layer_norm_backward" if options.centered else "norm_backward", "plain", width)
     return tile, Launch(norm_backward_kernel, (row_grid(tile, width), norm, sums), tile.warps), None
 

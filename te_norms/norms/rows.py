@@ -19,6 +19,9 @@ from te_norms.runtime.launch import Launch
 from te_norms.runtime.shapes import ceil_div, round_up
 from te_norms.runtime.tuning import RowTile, row_tile_for
 
+_PREFETCH_DISTANCE = 2**21  # elements
+_ELEMENTS_PER_WARP_LOAD = 256
+
 
 class RowGrid(NamedTuple):
     width: int
@@ -26,11 +29,15 @@ class RowGrid(NamedTuple):
     chunk: int
     chunks: int
     stages: int
+    ahead: int  # rows between a program's own and those that it prefetches; 0 for none
+    spread: bool  # each row loads the parameters itself: a shorter chunk would reach it through shared memory
 
 
 def row_grid(tile: RowTile, width: int, pad: int = 1, block: int = 1) -> RowGrid:
     chunk = max(tile.chunk, block)
-    return RowGrid(width, tile.rows, chunk, ceil_div(round_up(width, pad), chunk), tile.stages)
+    ahead = ceil_div(_PREFETCH_DISTANCE, width) if tile.prefetch else 0
+    spread = tile.rows > 1 and chunk < tile.warps * _ELEMENTS_PER_WARP_LOAD
+    return RowGrid(width, tile.rows, chunk, ceil_div(round_up(width, pad), chunk), tile.stages, ahead, spread)
 
 
 def _divide_work(full: StoreFormat, measuring: StoreFormat) -> tuple[list[StoreFormat], StoreFormat, StoreFormat]:

@@ -6,11 +6,11 @@ import torch
 import triton
 from triton.backends.compiler import BaseBackend
 
-from te_norms.runtime.tape import RECORDING
+from te_norms.runtime.recorder import RECORDING, Recorder
 
 # Releases whose binder and launcher the direct route is tested against. Any other goes through `kernel[grid]`.
 DIRECT_LAUNCH_RELEASES = ("3.6",)
-_DIRECT = (
+DIRECT = (
     ".".join(triton.__version__.split(".")[:2]) in DIRECT_LAUNCH_RELEASES
     and not triton.knobs.runtime.interpret
     and not torch.version.hip  # ROCm also specialises on the size of each allocation
@@ -25,7 +25,13 @@ def specialization(arguments: tuple[Any, ...]) -> Any:
     return triton._C.libtriton.native_specialize_impl(BaseBackend, arguments, False, True, True)
 
 
-class _Record:
+def launch_settings(compiled: Any) -> tuple[Any, ...]:
+    """What Triton's C launcher takes between the stream and the kernel's arguments: no scratch memory or hooks."""
+    flags = compiled.run.launch_cooperative_grid, compiled.run.launch_pdl
+    return compiled.function, *flags, None, None, compiled.packed_metadata, None, None, None
+
+
+class Record:
     """A NamedTuple of constants as one opaque object: Triton would take the tuple apart, and fail on its strings."""
 
     def __init__(self, fields: Any) -> None:
@@ -53,14 +59,23 @@ class Launch:
     def __init__(self, kernel: Any, constants: tuple[Any, ...], warps: int, registers: int | None = None) -> None:
         self.kernel = kernel
         self.options = {"num_warps": warps} | ({"maxnreg": registers} if registers else {})
-        self.constants = tuple(_Record(value) if isinstance(value, tuple) else value for value in constants)
+        self.constants = tuple(Record(value) if isinstance(value, tuple) else value for value in constants)
         self._compiled: dict[Any, Any] = {}
 
     def __call__(self, programs: int, device: torch.device, arguments: tuple[Any, ...]) -> None:
-        if RECORDING.tape is not None:
-            RECORDING.tape.add_launch(self, programs, device, arguments)
+        if RECORDING.recorder is not None:
+            self._record(RECORDING.recorder, programs, device, arguments)
         else:
             self.run(programs, device, arguments)
+
+    def _record(self, recorder: Recorder, programs: int, device: torch.device, arguments: tuple[Any, ...]) -> None:
+        with torch._C.DisableTorchFunction():
+            compiled = self.run(programs, device, arguments)
+        if compiled is None or compiled.run.global_scratch_size or compiled.run.profile_scratch_size:
+            recorder.add_call(self, (programs, device, arguments), {})
+            return
+        values = *launch_settings(compiled), *arguments, *self.constants
+        recorder.add_address_call(compiled.run.launch, (programs, 1, 1), values)
 
     def run(self, programs: int, device: torch.device, arguments: tuple[Any, ...]) -> Any:
         """Launches, and returns the compiled kernel if it may be launched directly."""
@@ -68,7 +83,7 @@ class Launch:
         if device.type == "cuda" and index != torch._C._cuda_getDevice():
             with torch.cuda.device(index):
                 return self.run(programs, device, arguments)
-        if device.type != "cuda" or not _DIRECT:
+        if device.type != "cuda" or not DIRECT:
             self._through_triton(programs, arguments)
             return None
         key = index, specialization(arguments)

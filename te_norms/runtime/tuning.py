@@ -29,6 +29,7 @@ class RowTile(NamedTuple):
     warps: int
     stages: int = 1  # for kernels that loop over rows, as is the next
     programs_per_sm: int = 1
+    prefetch: bool = False  # for kernels that do not loop
 
 
 _forced: dict[tuple[str, str], Any] = {}
