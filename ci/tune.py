@@ -25,7 +25,7 @@ from te_norms.quantization.outputs import Request
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, MX_BLOCK, ROW, Spec
 from te_norms.runtime import tuned
 from te_norms.runtime.shapes import ceil_div, next_power_of_2
-from te_norms.runtime.tuning import RowTile, Tile, forcing
+from te_norms.runtime.tuning import MAX_HELD_WIDTHS, RowTile, Tile, forcing
 
 BF16 = torch.bfloat16
 ELEMENTS = 16384 * 4096
@@ -49,9 +49,9 @@ TILE_KINDS = {
     "cast": (*_BOTH, "squares"),
     "norm_replay": ("rows", "both", "columns", "columns_lines", "columns_128"),
     "gated": (*_FORWARD, "both", "both_128"),
-    "activation": ("rows",),
+    "activation": _FORWARD,
     "gated_backward": (*_BOTH, "rows_128", "columns_128"),
-    "activation_backward": ("both",),
+    "activation_backward": (*_BOTH, "rows_128", "columns_128"),
 }
 
 
@@ -61,7 +61,7 @@ def row_candidates(family, width):
         for run in (8, 16):  # consecutive elements of a thread
             chunk = threads_per_row * run
             chunks = ceil_div(width, chunk)
-            if chunk > next_power_of_2(width) or chunks > 8 or chunks * chunk > 1.25 * width:
+            if chunk > next_power_of_2(width) or chunks > 8 or chunks * chunk > (4 / 3 if backward else 1.25) * width:
                 continue
             if run == 16 and (backward or chunks > 4):
                 continue
@@ -105,7 +105,7 @@ def workload(family, kind, width):
     """A function of the buffer set's index that runs the pass `kind`, among any others that its request needs."""
     direction, _, block = kind.partition("_")
     if direction == "measure":
-        direction = "both" if family in ("cast", "gated_backward") else "rows"
+        direction = "both" if family == "cast" or family.endswith("backward") else "rows"
     spec = Spec(E4M3, BLOCK_2D, "pow2") if kind == "squares" else SPECS[block]
     usage = direction != "columns", direction != "rows"
     pool, ones = _buffers()
@@ -183,6 +183,7 @@ def work(queue, results, barrier, lock):
 
 def jobs_for(only):
     jobs = [(f, k, w, list(row_candidates(f, w))) for f, kinds in ROW_KINDS.items() for k in kinds for w in WIDTHS]
+    jobs = [job for job in jobs if job[2] <= MAX_HELD_WIDTHS.get(job[0], job[2])]
     jobs += [(f, k, 4096, tile_candidates(k)) for f, kinds in TILE_KINDS.items() for k in kinds]
     jobs = [job for job in jobs if re.search(only, f"{job[0]}/{job[1]}/{job[2]}")]
     # Candidates that differ only in their grid share a binary, so they go to one worker.

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from te_norms.gemm.problem import Problem
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, ROW, TENSOR
-from te_norms.runtime.device import capabilities, warn_once
+from te_norms.runtime.device import capabilities, ensure_context, warn_once
 
 # The values of cublasLt.h.
 _DTYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14, torch.float8_e4m3fn: 28, torch.float8_e5m2: 29}
@@ -127,6 +127,7 @@ class Gemm:
     def __call__(
         self, stream: int, a: int, a_scale: int, b: int, b_scale: int, bias: int | None, out: int, workspace: int | None
     ) -> None:
+        ensure_context()
         one, zero, b_layout, a_layout, out_layout, algorithm = self._fixed
         operation = _operation(self, a_scale, b_scale, bias)
         status = self._matmul(

@@ -13,6 +13,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from te_norms.gemm import hopper_kernel
 from te_norms.gemm.problem import Problem
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, ROW, TENSOR
+from te_norms.runtime.device import ensure_context
 from te_norms.runtime.launch import Record, launch_settings
 from te_norms.runtime.shapes import ceil_div
 
@@ -85,6 +86,7 @@ class Gemm:
         return torch.zeros(1, dtype=torch.float32, device=device) if self.counted else None  # fp32 fills are merged
 
     def __call__(self, stream: int, *addresses: int | None) -> None:
+        ensure_context()
         self._launch(self._programs, 1, 1, stream, *_arguments(self, *addresses))
 
 
@@ -92,7 +94,6 @@ class Gemm:
 def _arguments(
     gemm: Gemm, a: int, a_scale: int, b: int, b_scale: int, bias: int | None, out: int, counter: int | None
 ) -> tuple[Any, ...]:
-    torch.cuda.is_current_stream_capturing()  # gives a new thread the CUDA context that encoding needs
     encoded, layouts = [], iter(gemm.compiled.metadata.tensordesc_meta)
     for descriptor in _descriptors(gemm.problem, a, a_scale, b, b_scale, out):
         encoded += [None] if descriptor is None else make_tensordesc_arg(descriptor, next(layouts))

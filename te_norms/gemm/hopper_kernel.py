@@ -86,7 +86,7 @@ def _sum_in_tensor_cores(
 ) -> gl.tuple:
     _, full, empty = signals
     zero = gl.zeros((HALF, COLS), gl.float32, HALF_LAYOUT)
-    upper, lower, previous = zero, zero, stage
+    upper, lower, previous = zero, zero, 0  # were it `stage`, Triton would not see that the loop changes it
     for step in range(steps):
         mbarrier.wait(full.index(stage), phase)
         started = _start_product(rings, stage, upper, ROW, True), _start_product(rings, stage, lower, ROW + HALF, True)

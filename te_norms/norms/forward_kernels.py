@@ -110,7 +110,7 @@ def norm_forward_kernel(
         return
     first_row = program_index(FORMAT).to(tl.int64) * TILE.rows
     row = first_row + tl.arange(0, TILE.rows)
-    if TILE.ahead > 0:
+    if source[2] is None:  # a residual doubles the loads in flight
         _prefetch(source[0], source[1], first_row + (-TILE.ahead if FORMAT.measure else TILE.ahead), rows, TILE)
     chunks, cols, masks = (), (), ()
     for i in tl.static_range(TILE.chunks):

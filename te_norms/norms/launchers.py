@@ -21,11 +21,9 @@ from te_norms.runtime.device import Capabilities, capabilities
 from te_norms.runtime.launch import Launch
 from te_norms.runtime.reduce import sum_partials
 from te_norms.runtime.shapes import ceil_div, packed, row_count, strided_rows
-from te_norms.runtime.tuning import MAX_RESIDENT_WIDTH, RowTile, plan_cache, row_tile_for
+from te_norms.runtime.tuning import MAX_HELD_WIDTHS, MAX_RESIDENT_WIDTH, RowTile, plan_cache, row_tile_for
 
 _WIDE_CHUNK = 4096
-# Past these widths a row spills beside one parameter gradient, or beside two.
-_MAX_HELD_WIDTH, _MAX_HELD_WIDTH_FOR_TWO_SUMS = 12288, 8192
 _REREAD_ROW = RowTile(rows=1, chunk=4096, warps=16)
 _WIDE_STRIP = RowTile(rows=4, chunk=1024, warps=8, programs_per_sm=4)
 _WIDE_STATISTICS = Launch(wide_statistics_kernel, (_WIDE_CHUNK,), 8)
@@ -134,10 +132,11 @@ def _backward_plan(options: NormOptions, width: int, sums: ParameterSums) -> tup
         tile = _WIDE_STRIP
         main = Launch(wide_backward_kernel, (tile.rows, tile.chunk, norm, sums), tile.warps)
         return tile, main, Launch(wide_projections_kernel, (_WIDE_CHUNK, norm), 8)
-    if width > (_MAX_HELD_WIDTH_FOR_TWO_SUMS if all(sums) else _MAX_HELD_WIDTH):
+    family = "layer_norm_backward" if options.centered else "norm_backward"
+    if width > MAX_HELD_WIDTHS[family]:
         tile = _REREAD_ROW
         return tile, Launch(rereading_backward_kernel, (row_grid(tile, width), norm, sums), tile.warps), None
-    tile = row_tile_for("layer_norm_backward" if options.centered else "norm_backward", "plain", width)
+    tile = row_tile_for(family, "plain", width)
     return tile, Launch(norm_backward_kernel, (row_grid(tile, width), norm, sums), tile.warps), None
 
 

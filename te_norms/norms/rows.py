@@ -29,13 +29,13 @@ class RowGrid(NamedTuple):
     chunk: int
     chunks: int
     stages: int
-    ahead: int  # rows between a program's own and those that it prefetches; 0 for none
+    ahead: int  # rows between a program's own and those that it prefetches
     spread: bool  # each row loads the parameters itself: a shorter chunk would reach it through shared memory
 
 
 def row_grid(tile: RowTile, width: int, pad: int = 1, block: int = 1) -> RowGrid:
     chunk = max(tile.chunk, block)
-    ahead = ceil_div(_PREFETCH_DISTANCE, width) if tile.prefetch else 0
+    ahead = ceil_div(_PREFETCH_DISTANCE, width)
     spread = tile.rows > 1 and chunk < tile.warps * _ELEMENTS_PER_WARP_LOAD
     return RowGrid(width, tile.rows, chunk, ceil_div(round_up(width, pad), chunk), tile.stages, ahead, spread)
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import os
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -113,6 +114,20 @@ def holds_data(x: Tensor) -> bool:
 def runs_kernels(x: Tensor) -> bool:
     """Whether an op on `x` launches kernels. Empty tensors take the PyTorch path, which gives their scales and sums."""
     return holds_data(x) and x.numel() > 0 and capabilities(x.device).kernels
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_THREAD = _Thread()
+
+
+def ensure_context() -> None:
+    """A thread that has only been given cached memory has no CUDA context yet, and the driver's calls need one."""
+    if not _THREAD.has_context:
+        torch.cuda.set_device(torch.cuda.current_device())
+        _THREAD.has_context = True
 
 
 def default_device() -> torch.device:

@@ -11,6 +11,7 @@ from te_norms.runtime.tuned import ROW_TILES, TILES
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 MAX_RESIDENT_WIDTH = 16384  # wider rows do not fit a program's registers
+MAX_HELD_WIDTHS = {"norm_backward": 12288, "layer_norm_backward": 8192}  # nor do these, beside the parameter gradients
 
 
 class Tile(NamedTuple):
@@ -29,7 +30,6 @@ class RowTile(NamedTuple):
     warps: int
     stages: int = 1  # for kernels that loop over rows, as is the next
     programs_per_sm: int = 1
-    prefetch: bool = False  # for kernels that do not loop
 
 
 _forced: dict[tuple[str, str], Any] = {}

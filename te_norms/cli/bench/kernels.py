@@ -15,6 +15,10 @@ NORM_OPS = {
     "rms-blockwise": Op("norm", 3, "blockwise"),
     "rms-mxfp8": Op("norm", 3, "mxfp8"),
     "rms-rowwise": Op("norm", 3, "rowwise"),
+    "ln-current": Op("norm", 5, "current", centered=True),
+    "ln-blockwise": Op("norm", 3, "blockwise", centered=True),
+    "ln-mxfp8": Op("norm", 3, "mxfp8", centered=True),
+    "ln-rowwise": Op("norm", 3, "rowwise", centered=True),
     "rms-backward-add": Op("norm_backward", 8),
     "ln-backward-add": Op("norm_backward", 8, centered=True),
 }

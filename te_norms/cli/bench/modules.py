@@ -20,6 +20,7 @@ CASES = {
     "small-mlp": (1024, Shape(768, 3072, "gelu", gpt=True)),
     "gpt2m-mlp-graphed": (8192, Shape(1024, 4096, "gelu", gpt=True)),
 }
+POWER_BOUND_SECONDS = 0.2  # a round this long spans the swings of the power limiter, which move the clock by a tenth
 GEMMS_ALONE = Entrant("ceiling", variant="(the FP8 GEMMs alone)")
 
 
@@ -78,4 +79,5 @@ def rows(settings: Settings) -> Iterator[Row]:
             shape = shape._replace(hidden=settings.size(shape.hidden), inner=settings.size(shape.inner))
             build = partial(_build, tokens, shape, graphed, settings)
             entrants = _entrants(shape, graphed, settings)
-            yield Row(name, (tokens, *shape[:2]), entrants, build, graphed, profiled=not graphed)
+            seconds = 0.04 if shape.gpt else POWER_BOUND_SECONDS
+            yield Row(name, (tokens, *shape[:2]), entrants, build, graphed, seconds, profiled=not graphed)
