@@ -8,6 +8,9 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
     "activation_backward": {
         "both": (32, 64, 4, False, 72),
         "both_128": (128, 128, 16, True),
+        "both_lines": (32, 64, 2, False, 128),
+        "columns_128": (128, 16, 2),
+        "measure": (16, 128, 4),
         "squares": (128, 128, 16),
     },
     "cast": {
