@@ -150,6 +150,14 @@ FAULTS = (
         "tests/test_launch.py",
     ),
     Fault(
+        "pooled tensors that overlap",
+        "te_norms/runtime/replay.py",
+        "self.offsets[member] = self.size",
+        "self.offsets[member] = self.size // 512 * 256",
+        "pooled",
+        "tests/test_tape.py",
+    ),
+    Fault(
         "a launch-cache key without the device",
         "te_norms/runtime/launch.py",
         "key = index, ",

@@ -20,13 +20,16 @@ import torch  # noqa: E402
 import te_norms as te  # noqa: E402
 from te_norms.activations.dispatch import activation_backward, activation_forward  # noqa: E402
 from te_norms.activations.types import ACTIVATIONS  # noqa: E402
+from te_norms.gemm import direct  # noqa: E402
+from te_norms.gemm.availability import current_capabilities  # noqa: E402
 from te_norms.norms.dispatch import norm_forward, norm_replay  # noqa: E402
 from te_norms.norms.types import NormOptions  # noqa: E402
 from te_norms.quantization.cast import cast  # noqa: E402
-from te_norms.runtime.launch import Launch  # noqa: E402
+from te_norms.runtime.launch import DIRECT, Launch  # noqa: E402
 from te_norms.testing.properties.stages import linear_plan  # noqa: E402
+from tests.test_matmul import E4M3, QUANTIZERS  # noqa: E402
 
-ROWS, WIDTH, WIDE = 133, 200, 16403
+ROWS, WIDTH, REREAD, WIDE = 133, 200, 9001, 16403
 
 
 def randn(*shape: int, device: str) -> torch.Tensor:
@@ -71,6 +74,17 @@ def run_scale_update(device: str) -> None:
     te.update_scales(layer)
 
 
+def run_hopper_gemms() -> None:
+    """Ragged tiles, several for each program."""
+    from te_norms.gemm import hopper
+
+    for first, second in (("tensor", "tensor"), ("row", "row"), ("1x128", "128x128"), ("1x128", "1x128")):
+        fast = first == "tensor"
+        a, b = (QUANTIZERS[name](E4M3)(randn(rows, 656, device="cuda")) for name, rows in ((first, 600), (second, 200)))
+        with mock.patch.object(direct, "gemm_for", lambda problem, *_, fast=fast: hopper.Gemm(problem, 2, not fast)):
+            te.scaled_matmul(a, b, bias=randn(200, device="cuda"), fast_accumulation=fast)
+
+
 def launch_everything(device: str) -> set[str]:
     """Returns the names of the kernels that ran."""
     with mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__) as launches:
@@ -83,6 +97,7 @@ def launch_everything(device: str) -> set[str]:
             ):
                 run_stages(setup, hidden, device)
         run_ops(ROWS, WIDTH, device)
+        run_ops(ROWS, REREAD, device)
         run_ops(3, WIDE, device)
         run_unpadded_casts(device)
         run_scale_update(device)
@@ -98,6 +113,9 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("this needs a CUDA device")
     launched = launch_everything("cuda")
+    if DIRECT and current_capabilities().block_gemm:
+        run_hopper_gemms()
+        launched.add("hopper_gemm_kernel")
     torch.cuda.synchronize()
     if missing := every_kernel() - launched:
         sys.exit(f"never launched: {', '.join(sorted(missing))}")

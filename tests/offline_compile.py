@@ -13,8 +13,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import te_norms as te
+from te_norms.gemm.problem import Problem
+from te_norms.quantization.spec import TENSOR
 from te_norms.runtime.device import assume_capabilities, target_capabilities
-from te_norms.runtime.launch import Launch
+from te_norms.runtime.launch import DIRECT, Launch
 
 E4M3, E5M2 = te.DType.kFloat8E4M3, te.DType.kFloat8E5M2
 
@@ -33,13 +35,17 @@ class AbsentDriver:
         return 0
 
 
-def check_no_cast_is_merged(compiled):
-    """ptxas 12 can merge two FP8 casts into one word and leave another use of either undefined, so none may merge."""
+def machine_code(compiled):
     with tempfile.NamedTemporaryFile() as binary:
         binary.write(compiled.asm["cubin"])
         binary.flush()
-        text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", binary.name], text=True)
-    merged = [line for line in re.findall(r"F2FP\.SATFINITE[^;]*;", text) if not line.endswith("RZ ;")]
+        return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", binary.name], text=True)
+
+
+def check_no_cast_is_merged(compiled):
+    """ptxas 12 can merge two FP8 casts into one word and leave another use of either undefined, so none may merge."""
+    casts = re.findall(r"F2FP\.SATFINITE[^;]*;", machine_code(compiled))
+    merged = [line for line in casts if not line.endswith("RZ ;")]
     assert not merged, f"{compiled.name}: {merged[:3]}"
 
 
@@ -68,10 +74,23 @@ def run_every_family(recipes):
     te.layer_norm(x[:4, :1], x[0, :1], x[1, :1], casting_mode="none").sum().backward()
     one = te.MXFP8Quantizer(E4M3)(x[:1, :1])  # nearly all of its padded tile is a constant zero
     te.scaled_matmul(one, one)
+    long = torch.zeros(2, 9000, requires_grad=True)
+    te.layer_norm(long, long[0], long[1]).sum().backward()
     wide = torch.zeros(2, 20000, requires_grad=True)
     te.rms_norm(wide).sum().backward()
     for rows in (x, wide):
         te.poly_norm(rows, torch.ones(3, requires_grad=True), torch.ones(1, requires_grad=True)).sum().backward()
+
+
+def check_hopper_gemm():
+    """It must use the FP8 tensor cores, and not spill."""
+    from te_norms.gemm import hopper
+
+    for blocks in hopper.SCALINGS:
+        fast = blocks[0] == TENSOR
+        problem = Problem(256, 256, 256, (torch.float8_e5m2, torch.float8_e4m3fn, torch.bfloat16), blocks, fast, fast)
+        code = machine_code(hopper.compile_for(problem, counted=not fast))
+        assert "QGMMA" in code and "LDL" not in code, blocks
 
 
 if __name__ == "__main__":
@@ -80,3 +99,5 @@ if __name__ == "__main__":
     torch._scaled_mm = torch._scaled_mm_v2 = no_gemm
     with assume_capabilities(target_capabilities(sys.argv[1])):
         run_every_family(sys.argv[2:] or ["delayed"])
+    if sys.argv[1] == "sm_90" and DIRECT:
+        check_hopper_gemm()

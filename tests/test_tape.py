@@ -150,7 +150,9 @@ def launches_by_address(monkeypatch, kernel_device):
 
     def record(launch, _recorder, programs, device, arguments):
         leaves, structure = tree_flatten(arguments)
-        likes = [leaf.to("meta").as_strided(leaf.shape, leaf.stride()) if torch.is_tensor(leaf) else leaf for leaf in leaves]
+        likes = [
+            leaf.to("meta").as_strided(leaf.shape, leaf.stride()) if torch.is_tensor(leaf) else leaf for leaf in leaves
+        ]
 
         def run(_stream, *addresses):
             values = [like if at is None else at_address(at, like) for at, like in zip(addresses, likes, strict=True)]

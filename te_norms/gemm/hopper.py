@@ -94,7 +94,8 @@ class Gemm:
 def _arguments(
     gemm: Gemm, a: int, a_scale: int, b: int, b_scale: int, bias: int | None, out: int, counter: int | None
 ) -> tuple[Any, ...]:
-    encoded, layouts = [], iter(gemm.compiled.metadata.tensordesc_meta)
+    encoded: list[Any] = []
+    layouts = iter(gemm.compiled.metadata.tensordesc_meta)
     for descriptor in _descriptors(gemm.problem, a, a_scale, b, b_scale, out):
         encoded += [None] if descriptor is None else make_tensordesc_arg(descriptor, next(layouts))
     return *launch_settings(gemm.compiled), *encoded, a_scale, b_scale, bias, counter, *gemm.problem[:3], None

@@ -75,7 +75,9 @@ def _copy_in(
 
 
 @gluon.jit
-def _start_product(rings: gl.tuple, stage: gl.tensor, total: gl.tensor, ROW: gl.constexpr, ADD: gl.constexpr) -> gl.tensor:
+def _start_product(
+    rings: gl.tuple, stage: gl.tensor, total: gl.tensor, ROW: gl.constexpr, ADD: gl.constexpr
+) -> gl.tensor:
     a, b = rings[0].index(stage).slice(ROW, HALF), rings[1].index(stage).permute((1, 0))
     return hopper.warpgroup_mma(a, b, total, use_acc=ADD, is_async=True)
 

@@ -85,8 +85,8 @@ def _scaled_mm(route: str, a: Operand, b: Operand, bias: Tensor | None, dtype: t
 
 def _on_hopper(route: str, a: Operand, b: Operand, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
     blocks = (ROW, ROW) if route == "row" else (a.spec.block, b.spec.block)
-    sizes, dtypes = (a.data.shape[0], *b.data.shape), (a.data.dtype, b.data.dtype, dtype)
-    problem = Problem(*sizes, dtypes, blocks, bias is not None, fast)
+    (rows, depth), dtypes = a.data.shape, (a.data.dtype, b.data.dtype, dtype)
+    problem = Problem(rows, b.data.shape[0], depth, dtypes, blocks, bias is not None, fast)
     return direct.matmul(problem, a.data, _scales(a, route), b.data, _scales(b, route), bias)
 
 

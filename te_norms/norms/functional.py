@@ -65,7 +65,9 @@ def _plan(
 def _replayed(function: Callable[..., Tensors], options: tuple[Any, ...], tensors: Tensors, x: Tensor) -> Tensors:
     if dispatch_modes() or not (device := capabilities(x.device)).kernels:
         return function(*options, *tensors)
-    return run_taped(functools.partial(function, *options), function, (), (options, device, x.shape), tensors, x.device)[0]
+    return run_taped(
+        functools.partial(function, *options), function, (), (options, device, x.shape), tensors, x.device
+    )[0]
 
 
 def _flat_forward(*arguments: Any) -> Tensors:

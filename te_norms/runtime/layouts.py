@@ -9,7 +9,7 @@ from torch import Tensor
 
 Matcher = Callable[[Sequence[Tensor | None]], bool]
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
-_GUARDS = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+_GUARDS = torch._C._dynamo.guards.TensorGuards
 
 
 def matcher_for(tensors: Sequence[Tensor | None]) -> Matcher:

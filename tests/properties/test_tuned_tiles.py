@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import te_norms as te
 from te_norms.activations.dispatch import activation_backward, activation_forward
 from te_norms.activations.types import ACTIVATIONS
 from te_norms.norms.dispatch import norm_replay
@@ -12,6 +13,7 @@ from te_norms.quantization.cast import cast
 from te_norms.quantization.formats import E4M3
 from te_norms.quantization.outputs import Request
 from te_norms.runtime.tuned import ROW_TILES, TILES
+from te_norms.runtime.tuning import MAX_HELD_WIDTHS
 from te_norms.testing.memory import GuardedMemory
 from te_norms.testing.properties.casting import Delayed, assert_outputs
 from tests.conftest import PROFILE
@@ -80,7 +82,31 @@ def test_transposed_bytes(kernel_device, family, kind):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("centered", [False, True])
 @pytest.mark.parametrize("width", TUNED_WIDTHS if PROFILE.every_case else TUNED_WIDTHS[1::5])
-def test_each_tuned_width(kernel_device, width):
-    """With more rows than the backward kernel has programs."""
-    check_norm_against_float64(randn(2**22 // width // 16 * 16 + 304, width, device=kernel_device), False)
+def test_each_tuned_width(kernel_device, width, centered):
+    """With more rows than the backward kernel has programs, and than the forward kernel prefetches ahead."""
+    check_norm_against_float64(randn(2**22 // width // 16 * 16 + 304, width, device=kernel_device), centered)
+
+
+@pytest.mark.parametrize(("centered", "offset"), [(False, 1.0), (True, 0.0)])
+def test_rows_that_backward_reads_twice(kernel_device, centered, offset):
+    """Ragged, misaligned and with gaps between them, and more of them than there are programs."""
+    width = MAX_HELD_WIDTHS["layer_norm_backward" if centered else "norm_backward"] + 3
+    x = randn(300 if kernel_device.type == "cuda" else 6, width + 2, device=kernel_device)[:, 1:-1]
+    check_norm_against_float64(x, centered, offset=offset)
+
+
+@pytest.mark.parametrize("trained", [(0, 1, 2, 3), (1,), (2, 3)], ids=["all", "residual", "parameters"])
+def test_reread_rows_with_a_residual_stream(kernel_device, trained):
+    width = MAX_HELD_WIDTHS["layer_norm_backward"] + 16
+    x, residual, dy, dh = randn(4, 5, width, device=kernel_device, dtype=torch.float32)
+    tensors = [x, residual, *randn(2, width, device=kernel_device, dtype=torch.float32)]
+    leaves = [tensors[index].requires_grad_() for index in trained]
+
+    def gradients(y, h):
+        return torch.autograd.grad((y * dy).sum() + (h * dh).sum(), leaves)
+
+    ours = gradients(*te.layer_norm(x, *tensors[2:], residual=residual))
+    torchs = gradients(torch.nn.functional.layer_norm(x + residual, (width,), *tensors[2:]), x + residual)
+    torch.testing.assert_close(ours, torchs, rtol=1e-5, atol=1e-5)
