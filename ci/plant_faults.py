@@ -152,8 +152,8 @@ FAULTS = (
     Fault(
         "pooled tensors that overlap",
         "te_norms/runtime/replay.py",
-        "self.offsets[member] = self.size",
-        "self.offsets[member] = self.size // 512 * 256",
+        "life.start < lives[other].stop",
+        "life.start < lives[other].start",
         "pooled",
         "tests/test_tape.py",
     ),

@@ -21,7 +21,7 @@ from te_norms.quantization.spec import TENSOR
 from te_norms.quantization.tensor import Parts
 from te_norms.runtime.checks import check_companion, check_float_tensor, check_input, check_same_device
 from te_norms.runtime.device import capabilities
-from te_norms.runtime.layouts import PLAIN_TYPES, Matcher, matcher_for
+from te_norms.runtime.layouts import Matcher, are_plain, matcher_for
 from te_norms.runtime.ops import graph_entry
 from te_norms.runtime.options import decode
 
@@ -65,7 +65,7 @@ def check_unless_as_before(module: object, tensors: Tensors, gated: bool) -> Non
     check_tensors(tensors, gated)
     if len(_passed) >= _MAX_REMEMBERED:
         _passed.clear()
-    if PLAIN_TYPES.issuperset(map(type, tensors)):
+    if are_plain(tensors):
         _passed[key] = matcher_for(tensors)
 
 

@@ -8,6 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.utils._pytree import tree_map_only
 
 import te_norms as te
 from te_norms.quantization import reference
@@ -184,6 +186,19 @@ def test_pairs_without_a_gemm_are_decoded(default_device, pair, b_format):
     a = QUANTIZERS[pair[0]](E5M2)(torch.randn(2, 5, 130, device=default_device))
     b = QUANTIZERS[pair[1]](b_format)(torch.randn(9, 130, device=default_device))
     assert relative_error(te.scaled_matmul(a, b), exact_product(a, b)) < 1e-6
+
+
+def test_a_bias_that_a_collective_has_yet_to_deliver(default_device):
+    a, b = operands(("tensor", "tensor"), E4M3, (32, 32, 32), default_device)
+    bias = torch.randn(32, device=default_device, dtype=torch.bfloat16)
+    results = [te.scaled_matmul(a, b, bias=each, out_dtype=bias.dtype) for each in (bias, AsyncCollectiveTensor(bias))]
+    assert torch.equal(*results)
+
+
+def test_scales_at_an_odd_address(default_device):
+    a, b = operands(("row", "row"), E4M3, (4096, 1024, 64), default_device)
+    shifted = tree_map_only(torch.Tensor, lambda t: torch.cat((t[:1], t))[1:] if t.shape[1:] == (1,) else t, b)
+    assert shifted.scale_inv.data_ptr() % 16 and torch.equal(te.scaled_matmul(a, shifted), te.scaled_matmul(a, b))
 
 
 def test_no_rows(default_device):

@@ -2,14 +2,17 @@
 
 import copy
 import ctypes
+import itertools
 
 import pytest
 import torch
 import torch.utils.checkpoint
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import te_norms as te
-from te_norms.runtime import tape
+from te_norms.runtime import replay, tape
 from te_norms.runtime.device import assume_capabilities, capabilities
 from te_norms.runtime.layouts import matcher_for
 from te_norms.runtime.recorder import call_with_addresses
@@ -250,3 +253,38 @@ def test_a_module_that_has_run_still_checks_its_tensors(device):
     module.activation, module.fc1_bias.data = "gelu", module.fc1_bias.data[:40]
     with pytest.raises(ValueError, match="the bias has shape"):
         module(x)
+
+
+def test_a_hook_may_move_the_bundle_into_a_larger_buffer(kernel_device, launches_by_address):
+    module, x = te.LayerNormLinear(32, 32, device=kernel_device), torch.randn(16, 32, device=kernel_device)
+
+    def gradient(shift):
+        with te.autocast():
+            y = module(x.requires_grad_())
+        for saved, tensor in zip(y.grad_fn._raw_saved_tensors, y.grad_fn.saved_tensors, strict=True):
+            if tensor is not None:
+                moved = tensor.new_zeros(shift + tensor.numel())[shift:].view_as(tensor).copy_(tensor.detach())
+                saved.register_hooks(lambda _, moved=moved: moved, lambda tensor: tensor)
+        return torch.autograd.grad(y, x, x.detach())[0]
+
+    expected = gradient(0)
+    assert all(torch.equal(gradient(256 * step), expected) for step in range(1, 8))
+
+
+@given(st.lists(st.tuples(st.integers(1, 2000), st.integers(0, 8), st.integers(1, 4)), min_size=1, max_size=12))
+@settings(max_examples=200)
+def test_a_pool_shares_bytes_only_between_tensors_that_never_coexist(members):
+    sizes = {str(index): member[0] for index, member in enumerate(members)}
+    lives = {str(index): range(start, start + length) for index, (_, start, length) in enumerate(members)}
+    pool = replay._Pool("pool", sizes, lives)
+    for step in pool.life:
+        spans = sorted((at, at + sizes[name]) for name, at in pool.offsets.items() if step in lives[name])
+        assert all(end <= start for (_, end), (start, _) in itertools.pairwise([*spans, (pool.size, None)]))
+    assert all(offset % 256 == 0 for offset in pool.offsets.values())
+    assert replay._Pool("pool", {"a": 512, "b": 300}, {"a": range(2), "b": range(2, 4)}).size == 512
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_sparse_input_gets_no_matcher():
+    layer, x = te.Linear(32, 32, device="cpu"), torch.randn(4, 32)
+    torch.testing.assert_close(layer(x.to_sparse_csr()), layer(x))

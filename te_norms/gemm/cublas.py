@@ -27,7 +27,7 @@ _TILE, _SPLITS = 1, 2
 
 _WORKSPACE_LIMIT = 32 * 2**20
 _CANDIDATES = 8
-# With fast accumulation and a modest depth, the kernels with tiles of 176x128, 168x128 and 128x160 measure 10% to 25%
+# With fast accumulation and a modest depth, the kernels with tiles of 176x128, 168x128 and 128x160 measure 7% to 25%
 # faster on an H100 than the search's first result.
 _SHALLOW, _SHALLOW_TILES = 4096, (201, 197, 29)
 _ONE, _ZERO = c_float(1.0), c_float(0.0)

@@ -14,6 +14,7 @@ from te_norms.quantization.cast import recast
 from te_norms.quantization.outputs import Request
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, MX_BLOCK, ROW, TENSOR, WHOLE, Spec
 from te_norms.runtime.device import capabilities, holds_data
+from te_norms.runtime.dtensor import with_own_memory
 from te_norms.runtime.ops import op
 from te_norms.runtime.shapes import round_up
 
@@ -54,6 +55,8 @@ def _aligned(operand: Operand, depth: int, pad: int) -> Operand:
             scale_inv = scale_inv.contiguous()
         elif scale_inv.stride() != (1, rows):
             scale_inv = scale_inv.new_empty_strided(scale_inv.shape, (1, rows)).copy_(scale_inv)
+        if scale_inv.storage_offset() % 4:
+            scale_inv = scale_inv.clone()
     return Operand(spec, data, scale_inv)
 
 
@@ -87,7 +90,8 @@ def _on_hopper(route: str, a: Operand, b: Operand, bias: Tensor | None, dtype: t
     blocks = (ROW, ROW) if route == "row" else (a.spec.block, b.spec.block)
     (rows, depth), dtypes = a.data.shape, (a.data.dtype, b.data.dtype, dtype)
     problem = Problem(rows, b.data.shape[0], depth, dtypes, blocks, bias is not None, fast)
-    return direct.matmul(problem, a.data, _scales(a, route), b.data, _scales(b, route), bias)
+    tensors = a.data, _scales(a, route), b.data, _scales(b, route), bias
+    return direct.matmul(problem, *map(with_own_memory, tensors))
 
 
 def _on_fp8_units(product: Product, a: Operand, b: Operand, bias: Tensor | None) -> Tensor:

@@ -8,12 +8,19 @@ import torch
 from torch import Tensor
 
 Matcher = Callable[[Sequence[Tensor | None]], bool]
-PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _GUARDS = torch._C._dynamo.guards.TensorGuards
 
 
+def are_plain(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether sizes and strides describe them. Dynamo's guard aborts the process on a tensor that has none."""
+    return all(
+        t is None or (type(t) in _PLAIN_TYPES and t.layout == torch.strided and not t.is_nested) for t in tensors
+    )
+
+
 def matcher_for(tensors: Sequence[Tensor | None]) -> Matcher:
-    """Accepts tensors of the same types, devices, dtypes, shapes and strides, missing and repeated as these are."""
+    """Accepts tensors with the types, devices, dtypes, shapes and strides of these plain ones, and the same repeats."""
     model = (None, *tensors)
     firsts: dict[int, int] = {}
     origins = [firsts.setdefault(id(tensor), index) for index, tensor in enumerate(model)]

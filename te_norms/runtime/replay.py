@@ -21,12 +21,20 @@ _EMPTY_ON_CPU = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-
 
 
 class _Pool:
-    def __init__(self, name: str, members: dict[str, Allocation]) -> None:
+    """One allocation for many tensors. Those whose lives do not overlap share bytes."""
+
+    def __init__(self, name: str, sizes: dict[str, int], lives: dict[str, range]) -> None:
         self.name, self.size = name, 0
-        self.offsets = {}
-        for member, allocation in members.items():
-            self.offsets[member] = self.size
-            self.size += round_up(allocation.size, _ALIGNMENT)
+        self.offsets: dict[str, int] = {}
+        for member in sorted(sizes, key=lambda member: -sizes[member]):
+            offset, life = 0, lives[member]
+            for other in sorted(self.offsets, key=self.offsets.__getitem__):
+                coexists = lives[other].start < life.stop and life.start < lives[other].stop
+                if coexists and offset + sizes[member] > self.offsets[other]:
+                    offset = max(offset, round_up(self.offsets[other] + sizes[other], _ALIGNMENT))
+            self.offsets[member], self.size = offset, max(self.size, offset + sizes[member])
+        spans = [lives[member] for member in sizes] or [range(0)]
+        self.life = range(min(span.start for span in spans), max(span.stop for span in spans))
 
 
 class Bundle:
@@ -39,8 +47,8 @@ class Bundle:
         results = []
         for place in self._places:
             if isinstance(place, tuple):
-                (shape, strides, dtype, _), offset = place
-                results.append(tensors[-1].view(dtype).as_strided(shape, strides, offset // dtype.itemsize))
+                (shape, strides, dtype, size), offset = place
+                results.append(tensors[-1][offset : offset + size].view(dtype).as_strided(shape, strides))
             else:
                 results.append(None if place is None else tensors[place])
         return results
@@ -61,7 +69,7 @@ def _allocate(recorder: Recorder, shape: tuple[int, ...], strides: tuple[int, ..
     return f"{recorder.constant(empty)}({shape}, {strides}, {recorder.constant(dtype)})"
 
 
-def _opening(recorder: Recorder, pools: Sequence[_Pool]) -> list[str]:
+def _opening(recorder: Recorder) -> list[str]:
     lines = [f"at_{name} = {name}.data_ptr()" for name in recorder.misalignments]
     if lines:  # kernels are compiled for their arguments' alignment
         changes = " | ".join(f"at_{name} ^ {bits}" for name, bits in recorder.misalignments.items())
@@ -73,26 +81,32 @@ def _opening(recorder: Recorder, pools: Sequence[_Pool]) -> list[str]:
     if recorder.zeros:
         lines.append(f"{ZEROS} = {_allocate(recorder, (recorder.zeros,), (1,), torch.float32)}.zero_()")
         lines.append(f"at_{ZEROS} = {ZEROS}.data_ptr()")
-    for pool in pools:
-        if pool.offsets:
-            lines.append(f"{pool.name} = {_allocate(recorder, (pool.size,), (1,), torch.uint8)}")
-            lines.append(f"at_{pool.name} = {pool.name}.data_ptr()")
-            lines += [f"at_{name} = at_{pool.name} + {offset}" for name, offset in pool.offsets.items()]
     return lines
 
 
-def _body(recorder: Recorder, steps: list[Step], pooled: set[str], returned: set[str]) -> list[str]:
+def _lives(steps: list[Step], returned: set[str]) -> dict[str, range]:
+    """The steps through which each tensor that they make must last."""
+    last = {name: i for i, step in enumerate(steps) for name in (*step.results, *step.objects, *step.addresses)}
+    last |= dict.fromkeys(returned, len(steps))
+    return {name: range(i, last[name] + 1) for i, step in enumerate(steps) for name in step.results}
+
+
+def _body(recorder: Recorder, steps: list[Step], pools: Sequence[_Pool], lives: dict[str, range]) -> list[str]:
     addressed = {name for step in steps for name in step.addresses}
-    owned = {name for step in steps for name in step.results} - pooled - returned
-    last_use = {name: i for i, step in enumerate(steps) for name in (*step.results, *step.objects, *step.addresses)}
+    pool_of = {member: pool for pool in pools for member in pool.offsets}
+    owned = {name: life for name, life in lives.items() if name not in pool_of} | {p.name: p.life for p in pools}
     lines = []
     for number, step in enumerate(steps):
-        if step.target in pooled:
-            continue
-        call = step.call or _allocate(recorder, *recorder.allocations[step.target][:3])
-        lines.append(call if step.target == "_" else f"{step.target} = {call}")
-        lines += [f"at_{name} = {name}.data_ptr()" for name in step.results if name in addressed]
-        lines += [f"del {name}" for name, last in last_use.items() if last == number and name in owned]
+        if pool := pool_of.get(step.target):
+            if number == pool.life.start:
+                lines.append(f"{pool.name} = {_allocate(recorder, (pool.size,), (1,), torch.uint8)}")
+                lines.append(f"at_{pool.name} = {pool.name}.data_ptr()")
+            lines.append(f"at_{step.target} = at_{pool.name} + {pool.offsets[step.target]}")
+        else:
+            call = step.call or _allocate(recorder, *recorder.allocations[step.target][:3])
+            lines.append(call if step.target == "_" else f"{step.target} = {call}")
+            lines += [f"at_{name} = {name}.data_ptr()" for name in step.results if name in addressed]
+        lines += [f"del {name}" for name, life in owned.items() if life.stop == number + 1]
     return lines
 
 
@@ -111,8 +125,9 @@ def compile_replay(recorder: Recorder, results: Sequence[Tensor | None], shown: 
         for name, allocation in recorder.allocations.items()
         if name not in objects and 0 < allocation.size <= _MAX_POOLED_BYTES
     }
-    scratch = _Pool("scratch", {name: poolable[name] for name in poolable if name not in saved})
-    bundled = _Pool("bundled", {name: poolable[name] for name in poolable if name in saved})
+    lives = _lives(steps, set(filter(None, names)))
+    scratch = _Pool("scratch", {name: poolable[name].size for name in poolable if name not in saved}, lives)
+    bundled = _Pool("bundled", {name: poolable[name].size for name in poolable if name in saved}, lives)
 
     others, bundle = names[shown:], None
     if bundled.offsets:
@@ -123,8 +138,8 @@ def compile_replay(recorder: Recorder, results: Sequence[Tensor | None], shown: 
     returned = "".join(f"({''.join(f'{name}, ' for name in part)}), " for part in (names[:shown], others))
     lines = [
         f"def replay({', '.join(recorder.parameters)}):",
-        *_opening(recorder, (scratch, bundled)),
-        *_body(recorder, steps, set(poolable), set(filter(None, names))),
+        *_opening(recorder),
+        *_body(recorder, steps, (scratch, bundled), lives),
         f"return {returned}{recorder.constant(bundle)}",
     ]
     exec("\n    ".join(lines), recorder.scope)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from te_norms.runtime.layouts import PLAIN_TYPES, Matcher, matcher_for
+from te_norms.runtime.layouts import Matcher, are_plain, matcher_for
 from te_norms.runtime.recorder import RECORDING, Recorder
 from te_norms.runtime.replay import Bundle, compile_replay
 
@@ -85,7 +85,7 @@ def run_taped(
     latest = _latest.get(call)
     if latest is not None and latest[0](tensors) and (replayed := latest[1](*tensors)):
         return replayed
-    if not PLAIN_TYPES.issuperset(map(type, tensors)):
+    if not are_plain(tensors):
         return _split(function(*tensors), shown)
 
     layouts = [None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() & 15) for t in tensors]
