@@ -1,6 +1,7 @@
 """The two GEMMs that run on Hopper, ours and cuBLASLt's, against float64 and against `torch._scaled_mm`."""
 
 import concurrent.futures
+import copy
 import functools
 
 import pytest
@@ -12,6 +13,7 @@ from te_norms.gemm.availability import current_capabilities
 from te_norms.gemm.problem import Problem
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, ROW, TENSOR
 from te_norms.runtime.device import target_capabilities
+from te_norms.runtime.tape import without_tapes
 from te_norms.testing.memory import GuardedMemory
 from tests.support import relative_error
 from tests.test_matmul import E4M3, E5M2, QUANTIZERS, exact_product, operands
@@ -77,6 +79,7 @@ def test_as_accurate_as_torch(monkeypatch, kernel, pair, a_format, dtype, has_bi
     [
         (TENSORS, (8192, 4096, 1024), True),
         (TENSORS, (8192, 1024, 4096), False),
+        (TENSORS, (3072, 768, 1024), False),
         (TENSORS, (8192, 4096, 4096), True),
         (SQUARES, (8192, 4096, 4096), False),
         (STRIPS, (4096, 4096, 8192), False),
@@ -125,6 +128,8 @@ def test_threads_share_a_gemm_and_not_its_scales(shape):
         ((8192, 28672, 4096), (ROW, ROW), True, False),
         ((8192, 28672, 4096), (BLOCK_1D, BLOCK_2D), False, True),
         ((8192, 28672, 4096), (BLOCK_2D, BLOCK_1D), False, False),
+        ((3072, 768, 1024), (TENSOR, TENSOR), False, True),
+        ((3072, 768, 8192), (TENSOR, TENSOR), False, False),
         ((1024, 768, 3072), (ROW, ROW), False, False),
         ((2**25, 128, 4096), (BLOCK_1D, BLOCK_1D), False, False),
     ],
@@ -136,3 +141,26 @@ def test_which_problems_take_our_kernel(monkeypatch, sizes, blocks, fast, own):
     monkeypatch.setattr(launch, "DIRECT", tested_triton)
     assert direct.suits_own_kernel(problem, h100) == (own and tested_triton)
     assert not direct.suits_own_kernel(problem, h100._replace(kernels=False))
+
+
+@on_hopper
+@own_kernel
+@pytest.mark.parametrize("recipe", ["delayed", "rowwise", "blockwise"])
+def test_a_taped_layer_on_our_kernel_trains_as_on_torchs(monkeypatch, recipe):
+    """Large enough for our kernel in all six products, with a counter in none or all."""
+    tokens, hidden = (8192, 1024) if recipe == "delayed" else (4096, 4096)
+    layer = te.LayerNormMLP(hidden, 4096 if recipe == "delayed" else 8192, params_dtype=BF16)
+    twin, batches = copy.deepcopy(layer), torch.randn(8, 2, tokens, hidden, device="cuda", dtype=BF16)
+
+    def last_step(module):
+        for x, dy in batches:
+            with te.autocast(recipe=recipe):
+                y = module(x.requires_grad_())
+            results = y, *torch.autograd.grad(y, (x, *module.parameters()), dy)
+        return results
+
+    ours = last_step(layer)
+    monkeypatch.setattr(cublas, "library", lambda: None)
+    with without_tapes():
+        errors = list(map(relative_error, ours, last_step(twin)))
+    assert max(errors) < 0.03, errors  # a product's last bit can move an FP8 code by a whole step

@@ -1,7 +1,7 @@
 """FP8 GEMMs straight from the cuBLASLt that torch has loaded.
 
-`torch._scaled_mm` describes the product and searches for a kernel on every call, which more than doubles its host
-time, and always takes the search's first result.
+`torch._scaled_mm` describes the product and searches for a kernel on every call, which doubles its host time, and
+always takes the search's first result.
 """
 
 import ctypes

@@ -15,18 +15,22 @@ from te_norms.runtime.recorder import call_with_addresses
 from te_norms.runtime.shapes import round_up
 
 _hopper, _launch = lazy_module("te_norms.gemm.hopper"), lazy_module("te_norms.runtime.launch")
-_BRIEF = 2**36  # multiply-adds, about 0.1 ms: a GEMM this short is not much longer than its launch
-_LEAST_USE = 0.85  # of the multiprocessors' time, by the one tile shape of our kernel
+# In multiply-adds: about 0.1 ms and 7 us. A call to cuBLASLt costs several times the host time of one to our kernel.
+_BRIEF, _TINY = 2**36, 2**32
 
 
 def suits_own_kernel(problem: Problem, device: Capabilities) -> bool:
     if not (device.kernels and _launch().DIRECT) or problem.blocks not in _hopper().SCALINGS:
         return False
     rows, cols, depth = problem[:3]
+    work = rows * cols * depth
+    # It has one tile shape, which must keep most multiprocessors busy.
     covered = round_up(_hopper().tile_count(problem), device.multiprocessors) * _hopper().ROWS * _hopper().COLS
-    if rows * cols < _LEAST_USE * covered or max(rows, cols) * depth >= 2**37:  # scales have 32-bit indices
+    if rows * cols < covered * (0.5 if work <= _TINY else 0.85):
         return False
-    return rows * cols * depth <= _BRIEF or not (problem.blocks[0] == TENSOR or problem.fast_accumulation)
+    if max(rows, cols) * depth >= 2**37:  # scales have 32-bit indices
+        return False
+    return work <= _BRIEF or not (problem.blocks[0] == TENSOR or problem.fast_accumulation)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -66,10 +66,10 @@ def scaled_matmul(
     check_companion("bias", bias, (b.shape[0],), left[1])
     out_dtype = out_dtype or a.dtype
     check_dtype("out_dtype", out_dtype)
-    needs_gradient = a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
-    if needs_gradient and torch.is_grad_enabled() and torch.compiler.is_compiling():
+    needs_gradient = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (a, b, bias))
+    if needs_gradient and torch.compiler.is_compiling():
         raise RuntimeError(_NO_GRADIENT)  # now, since compiling traces the backward too
     out = _multiply(left, right, None if bias is None else bias.detach(), out_dtype, fast_accumulation, exact)
-    if needs_gradient and torch.is_grad_enabled():
+    if needs_gradient:
         out = _NoGradient.apply(out, a._anchor, b._anchor, bias)
     return out.view(*a.shape[:-1], b.shape[0])

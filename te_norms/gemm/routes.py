@@ -2,7 +2,7 @@
 
 | route | GEMM |
 |---|---|
-| `tensor`, `row`, `block`, `mx` | torch's scaled matmul, with those scales |
+| `tensor`, `row`, `block`, `mx` | on the FP8 units, with those scales: `direct.py` on Hopper, else torch's |
 | `folded` | the `row` GEMM, after each row's MX blocks are shifted onto its largest exponent |
 | `decoded` | a high-precision GEMM of the decoded values |
 """
