@@ -58,7 +58,7 @@ def check_tensors(tensors: Tensors, gated: bool) -> None:
 
 
 def check_unless_as_before(module: object, tensors: Tensors, gated: bool) -> None:
-    """`check_tensors`, which costs a tenth of a small layer's forward, unless the module's last tensors were alike."""
+    """Saves the host time of `check_tensors` if the last tensors that passed for this module were laid out alike."""
     key = id(module), gated
     if (passed := _passed.get(key)) is not None and passed(tensors):
         return

@@ -105,7 +105,7 @@ class Gemm:
     def _search(self) -> list[Algorithm]:
         limits = {_MAX_WORKSPACE: c_size_t(_WORKSPACE_LIMIT)} | dict.fromkeys(_ALIGNMENTS, c_uint32(16))
         found, count = (Algorithm * _CANDIDATES)(), c_int()
-        operation = _operation(self, 256, 256, 256)  # the search reads no address, but refuses a null one
+        operation = _operation(self, 256, 256, 256)  # stand-ins for any aligned addresses
         query = operation, *self._layouts, self._layouts[2], _Descriptor("MatmulPreference", attributes=limits)
         _call("MatmulAlgoGetHeuristic", self._handle, *query, _CANDIDATES, found, byref(count))
         if not count.value:
