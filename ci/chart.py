@@ -17,7 +17,7 @@ def delayed(row, library):
 def draw(tables, path):
     figure, (kernels, modules) = plt.subplots(1, 2, figsize=(11, 3.8), layout="constrained")
     widths = [row for row in tables["kernels"]["rows"] if row["label"] == "rms-delayed"]
-    cases = [row for row in tables["modules"]["rows"] if "te delayed" in row["contenders"]]
+    cases = [row for row in tables["modules"]["rows"] if {"te delayed", "torch compiled"} <= set(row["contenders"])]
     for shift, library in ((-0.2, "ours"), (0.2, "te")):
         style = {"width": 0.4, "color": COLOURS[library]}
         shares = [100 * delayed(row, library)["share_of_copy"] for row in widths]

@@ -20,14 +20,15 @@ import torch  # noqa: E402
 import te_norms as te  # noqa: E402
 from te_norms.activations.dispatch import activation_backward, activation_forward  # noqa: E402
 from te_norms.activations.types import ACTIVATIONS  # noqa: E402
-from te_norms.gemm import direct  # noqa: E402
+from te_norms.gemm import direct, hopper  # noqa: E402
 from te_norms.gemm.availability import current_capabilities  # noqa: E402
-from te_norms.norms.dispatch import norm_forward, norm_replay  # noqa: E402
+from te_norms.norms.dispatch import norm_forward, norm_rebuild  # noqa: E402
 from te_norms.norms.types import NormOptions  # noqa: E402
 from te_norms.quantization.cast import cast  # noqa: E402
-from te_norms.runtime.launch import DIRECT, Launch  # noqa: E402
+from te_norms.runtime.launch import Launch  # noqa: E402
+from te_norms.runtime.steps import launched_together  # noqa: E402
 from te_norms.testing.properties.stages import linear_plan  # noqa: E402
-from tests.test_matmul import E4M3, QUANTIZERS  # noqa: E402
+from tests.gemm.test_matmul import E4M3, QUANTIZERS  # noqa: E402
 
 ROWS, WIDTH, REREAD, WIDE = 133, 200, 9001, 16403
 
@@ -42,13 +43,15 @@ def run_stages(setup: str, hidden: int, device: str) -> None:
     x, vector = randn(ROWS, WIDTH, device=device), randn(WIDTH, device=device)
     slot = (torch.zeros(1, device=device), torch.zeros(1, device=device)) if "delayed" in setup else (None, None)
     out, summed, mean, rstd = norm_forward(options, plan.input, x.dtype, x, x, vector, vector, *slot)
-    norm_replay(options, plan.input_replay, summed, mean, rstd, vector, vector, out.scale)
-    cast(plan.gradient, x, *slot)
+    norm_rebuild(options, plan.input_rebuild, summed, mean, rstd, vector, vector, out.scale)
+    with launched_together("sums"), launched_together("casts"):
+        held = [cast(plan.gradient, each, *slot) for each in (x, x[:70, :72])]
+    del held
     if setup == "blockwise":
         cast(plan.weight, x, *slot)
     halves, dy = randn(ROWS, 2 * hidden, device=device), randn(ROWS, hidden, device=device)
     out = activation_forward(act, plan.input, halves, None, None, *slot)
-    activation_backward(act, plan.gradient, plan.input_replay, dy, halves, None, None, out.scale, *slot)
+    activation_backward(act, plan.gradient, plan.input_rebuild, dy, halves, None, None, out.scale, *slot)
 
 
 def run_ops(rows: int, width: int, device: str) -> None:
@@ -76,12 +79,12 @@ def run_scale_update(device: str) -> None:
 
 def run_hopper_gemms() -> None:
     """Ragged tiles, several for each program."""
-    from te_norms.gemm import hopper
-
     for first, second in (("tensor", "tensor"), ("row", "row"), ("1x128", "128x128"), ("1x128", "1x128")):
         fast = first == "tensor"
         a, b = (QUANTIZERS[name](E4M3)(randn(rows, 656, device="cuda")) for name, rows in ((first, 600), (second, 200)))
-        with mock.patch.object(direct, "gemm_for", lambda problem, *_, fast=fast: hopper.Gemm(problem, 2, not fast)):
+        with mock.patch.object(
+            direct, "gemm_for", lambda problem, kernel, _, fast=fast: hopper.Gemm(problem, kernel, 2, not fast)
+        ):
             te.scaled_matmul(a, b, bias=randn(200, device="cuda"), fast_accumulation=fast)
 
 
@@ -106,14 +109,14 @@ def launch_everything(device: str) -> set[str]:
 
 def every_kernel() -> set[str]:
     sources = (path.read_text() for name in ("te_norms", "quantization") for path in (ROOT / name).rglob("*.py"))
-    return {name for source in sources for name in re.findall(r"@triton\.jit.*\ndef (\w+_kernel)\(", source)}
+    return {name for source in sources for name in re.findall(r"@(?:triton\.)?jit.*\ndef (\w+_kernel)\(", source)}
 
 
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("this needs a CUDA device")
     launched = launch_everything("cuda")
-    if DIRECT and current_capabilities().block_gemm:
+    if current_capabilities().block_gemm:
         run_hopper_gemms()
         launched.add("hopper_gemm_kernel")
     torch.cuda.synchronize()

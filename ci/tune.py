@@ -17,7 +17,7 @@ import torch
 
 from te_norms.activations.dispatch import activation_backward, activation_forward
 from te_norms.activations.types import ACTIVATIONS
-from te_norms.norms.dispatch import norm_backward, norm_forward, norm_replay
+from te_norms.norms.dispatch import norm_backward, norm_forward, norm_rebuild
 from te_norms.norms.types import GradientDtypes, NormOptions
 from te_norms.quantization.cast import cast
 from te_norms.quantization.formats import E4M3
@@ -45,13 +45,23 @@ ROW_KINDS = {
 }
 _FORWARD = ("rows", "measure", "measure_lines", "rows_lines", "rows_128")
 _BOTH = ("both", "measure", "measure_lines", "both_lines", "both_128")
+_STRIPS = (
+    (32, 4, None),
+    (32, 4, 128),
+    (32, 4, 96),
+    (32, 8, None),
+    (32, 8, 64),
+    (16, 2, 128),
+    (16, 4, None),
+    (16, 4, 64),
+)
 TILE_KINDS = {
     "cast": (*_BOTH, "squares"),
-    "norm_replay": ("rows", "both", "columns", "columns_lines", "columns_128"),
+    "norm_rebuild": ("rows", "both", "columns", "columns_lines", "columns_128"),
     "gated": (*_FORWARD, "both", "both_128"),
     "activation": _FORWARD,
-    "gated_backward": (*_BOTH, "rows_128", "columns_128"),
-    "activation_backward": (*_BOTH, "rows_128", "columns_128"),
+    "gated_backward": _BOTH,
+    "activation_backward": _BOTH,
 }
 
 
@@ -80,7 +90,7 @@ def row_candidates(family, width):
                     yield RowTile(rows, chunk, warps)
 
 
-def tile_candidates(kind):
+def tile_candidates(family, kind):
     if kind in ("both_128", "squares"):
         shapes = [(128, 128, 8), (128, 128, 16)]
     elif kind == "columns_128":
@@ -89,10 +99,12 @@ def tile_candidates(kind):
         shapes = [(32, 32, 1), (64, 32, 2), (32, 64, 2), (32, 64, 4), (64, 64, 4), (32, 128, 4), (64, 128, 4)]
     else:
         return [Tile(16, 128, 4), Tile(32, 128, 4), Tile(64, 128, 8)]  # a wider tile would idle on narrow rows
-    tiles = [Tile(128, 128, 16, True)] if kind == "both_128" else []
+    tiles = []
+    if kind == "both_128" and family.endswith("backward"):
+        tiles = [Tile(128, 128, warps, strip, cap) for strip, warps, cap in _STRIPS]
     for rows, cols, warps in shapes:
         caps = {16: (None, 72), 32: (None, 64, 128), 64: (None, 128)}[rows * cols // (32 * warps)]
-        tiles += [Tile(rows, cols, warps, False, cap) for cap in caps]
+        tiles += [Tile(rows, cols, warps, 0, cap) for cap in caps]
     return tiles
 
 
@@ -123,8 +135,8 @@ def workload(family, kind, width):
         hidden = pool[index, rows * width : 3 * rows * width].view(rows, 2 * width) if act.gated else other
         if family == "cast":
             return cast(request, x, *state)
-        if family == "norm_replay":
-            return norm_replay(options, request, x, None, stats, weight, None, state[0])
+        if family == "norm_rebuild":
+            return norm_rebuild(options, request, x, None, stats, weight, None, state[0])
         if family in ("gated", "activation"):
             return activation_forward(act, request, hidden, None, None, *state)
         if family in ("gated_backward", "activation_backward"):
@@ -184,7 +196,7 @@ def work(queue, results, barrier, lock):
 def jobs_for(only):
     jobs = [(f, k, w, list(row_candidates(f, w))) for f, kinds in ROW_KINDS.items() for k in kinds for w in WIDTHS]
     jobs = [job for job in jobs if job[2] <= MAX_HELD_WIDTHS.get(job[0], job[2])]
-    jobs += [(f, k, 4096, tile_candidates(k)) for f, kinds in TILE_KINDS.items() for k in kinds]
+    jobs += [(f, k, 4096, tile_candidates(f, k)) for f, kinds in TILE_KINDS.items() for k in kinds]
     jobs = [job for job in jobs if re.search(only, f"{job[0]}/{job[1]}/{job[2]}")]
     # Candidates that differ only in their grid share a binary, so they go to one worker.
     groups = {}

@@ -6,42 +6,33 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from te_norms.gemm.stage import operand_specs
+from te_norms.modules.block.checks import check_inputs
+from te_norms.modules.block.plan import Call, Structure
+from te_norms.modules.block.run import run_block
+from te_norms.modules.block.tensors import Inputs, Results
+from te_norms.modules.block.weight_gradients import accumulation_for
 from te_norms.modules.parallel.arguments import Shardable
-from te_norms.modules.plan import Layout
-from te_norms.modules.recipe_holder import RecipeHolder
-from te_norms.modules.run import Tensors, check_tensors, check_unless_as_before, run_block
-from te_norms.modules.weight_gradients import accumulation_for
-from te_norms.quantization.quantizers import quantize_to
+from te_norms.modules.recipe_holder import RecipeHolder, output_order
+from te_norms.quantization.order import quantize_to
+from te_norms.quantization.outputs import Outputs
 from te_norms.quantization.tensor import QuantizedTensor
-from te_norms.runtime.device import capabilities, warn_once
-from te_norms.runtime.options import at_trace_time, decode, encode
+from te_norms.runtime.internals import any_autocast_enabled
+from te_norms.runtime.released import upgraded_module
+
+
+def is_under_autocast(x: Tensor) -> bool:
+    return any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     """`torch.autocast`'s dtype where that is on, else the input's."""
-    if torch._C._is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
-        return torch.get_autocast_dtype(x.device.type)
-    return x.dtype
-
-
-@at_trace_time
-def output_spec(scheme_text: str, device: torch.device) -> str:
-    return encode(operand_specs(decode(scheme_text), capabilities(device))[0]._replace(swizzled=False))
-
-
-@at_trace_time
-def _holding_no_weights(layout_text: str, cache_wanted: bool) -> str:
-    """The layout under FSDP, where no copy of an unsharded weight may outlive the forward."""
-    if cache_wanted:
-        warn_once("is_first_microbatch keeps no FP8 weights under FSDP: they are cast again for each microbatch")
-    return encode(decode(layout_text)._replace(recast_weights=True))
+    return torch.get_autocast_dtype(x.device.type) if is_under_autocast(x) else x.dtype
 
 
 class FP8Module(RecipeHolder, Shardable):
-    """A module that runs as a block. Subclasses give its `Layout` and its tensors."""
+    """A module that runs as a block. Subclasses give its `Structure` and its tensors."""
 
-    _layout_fields: ClassVar[tuple[str, ...]] = ()  # assigning one of these attributes changes the layout
+    _structure_fields: ClassVar[tuple[str, ...]] = ()  # assigning one of these attributes changes the structure
     return_layernorm_output_gathered = False
     _is_fsdp_managed_module = False  # `fully_shard` sets it: the weights' memory is then freed after each forward
 
@@ -50,31 +41,39 @@ class FP8Module(RecipeHolder, Shardable):
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self._deferred: list[Callable[[], None]] | None = [] if delay_wgrad_compute else None
         self._start_scaling(gemms)
-        self._refresh_layout()
+        self._refresh_structure()
 
-    def _layout(self) -> Layout:
-        return Layout()
+    def _describe(self) -> Structure:
+        return Structure()
 
-    def _refresh_layout(self) -> None:
-        layout = self._layout()
+    def _refresh_structure(self) -> None:
+        structure = self._describe()
         if self._parallel is not None and self._parallel.column:
-            layout = layout._replace(sharding=self._parallel.sharding)
-        self._gated = layout.activation is not None and layout.activation.gated
-        self._layout_text = encode(layout)
+            structure = structure._replace(sharding=self._parallel.sharding)
+        self._gated = structure.activation is not None and structure.activation.gated
+        self._structure = structure
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if (name not in self._layout_fields and name != "_parallel") or "_layout_text" not in self.__dict__:
+        if (name not in self._structure_fields and name != "_parallel") or "_structure" not in self.__dict__:
             super().__setattr__(name, value)
             return
         previous: Any = getattr(self, name, None)
         super().__setattr__(name, value)
         try:
-            self._refresh_layout()
+            self._refresh_structure()
         except Exception:
             super().__setattr__(name, previous)
             raise
 
-    def _check_options(self, fp8_output: bool) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(upgraded_module(state))
+        if "_structure" not in state:
+            self._refresh_structure()
+
+    def _check_options(self, is_first_microbatch: bool | None, fp8_output: bool) -> None:
+        if is_first_microbatch is not None and not isinstance(is_first_microbatch, int):
+            found = type(is_first_microbatch).__name__
+            raise TypeError(f"is_first_microbatch must be a bool or None, got {found}; a residual goes in residual=")
         if self._deferred is not None and torch.compiler.is_compiling():
             raise NotImplementedError("delay_wgrad_compute=True cannot be compiled")
         if self._deferred is not None and self._is_fsdp_managed_module:
@@ -86,63 +85,45 @@ class FP8Module(RecipeHolder, Shardable):
 
     def _run(
         self,
-        tensors: Tensors,
+        inputs: Inputs,
         is_first_microbatch: bool | None = None,
-        return_input: bool = False,
+        *,
         quantized: QuantizedTensor | None = None,
+        return_input: bool = False,
         fp8_output: bool = False,
         fp8_grad: bool = False,
-        layout_text: str | None = None,
-        weight_parts: tuple[Tensor, ...] = (),
-    ) -> tuple[Any, Tensor | None, Tensor | None]:
-        """The output, the norm's output and the residual stream. For a `quantized` input, `tensors` has its anchor.
-
-        `layout_text` replaces the module's own. The first weight may have been joined from `weight_parts`.
-        """
+        structure: Structure | None = None,
+    ) -> Results:
+        """For a `quantized` input, `inputs.x` is its anchor. A `structure` replaces the module's own."""
         parallel, late_bias = self._parallel, None
-        if is_first_microbatch is not None and not isinstance(is_first_microbatch, int):
-            found = type(is_first_microbatch).__name__
-            raise TypeError(f"is_first_microbatch must be a bool or None, got {found}; a residual goes in residual=")
-        if fp8_output or self._deferred is not None:
-            self._check_options(fp8_output)
+        if is_first_microbatch is not None or fp8_output or self._deferred is not None:
+            self._check_options(is_first_microbatch, fp8_output)
         if parallel is not None:
-            tensors, quantized = parallel.local_tensors(tensors, quantized)
-        if torch.compiler.is_compiling():
-            check_tensors(tensors, self._gated)
-        else:
-            check_unless_as_before(self, tensors, self._gated)
-        accumulation = None
+            inputs, quantized = parallel.local_inputs(inputs, quantized)
+        described = check_inputs(inputs, self._gated)
+        accumulations = None
         if self.fuse_wgrad_accumulation and torch.is_grad_enabled():
-            accumulation = accumulation_for(tensors[4::2], is_first_microbatch)
+            accumulations = tuple([accumulation_for(layer.weight, is_first_microbatch) for layer in inputs.layers])
         if parallel is not None:
-            tensors, weight_parts, late_bias = parallel.enter(tensors, weight_parts)
+            inputs, late_bias = parallel.enter(inputs)
 
-        x, settings = tensors[0], self._settings()
-        recipe = settings.recipe
-        scheme_text = recipe._text if recipe is not None and settings.enabled else None
-        scaling = (
-            None if recipe is None or recipe._rule is None else self._scaling_for(settings, recipe._rule, x.device)
-        )
-        given = None
-        if quantized is not None and scheme_text is not None:
-            given = quantized._spec_text, quantized._parts
+        x, input_spec, sharded = inputs.x, None, self._is_fsdp_managed_module
+        scheme, scaling, calibrating = self._precision(x.device)
+        if quantized is not None and scheme is not None:
+            inputs, input_spec = inputs._replace(operand=Outputs(None, *quantized._parts)), quantized._spec
         elif quantized is not None and not quantized._has_dense:
-            tensors = (quantized.dequantize(), *tensors[1:])
-        layout_text, cache = layout_text or self._layout_text, None
-        if self._is_fsdp_managed_module:
-            layout_text = _holding_no_weights(layout_text, is_first_microbatch is not None and scheme_text is not None)
-        else:
-            cache, weight_parts = self._cache_for(is_first_microbatch, scheme_text), ()
+            inputs = inputs._replace(x=quantized.dequantize())
+        call = Call(structure or self._structure, scheme, compute_dtype(x), input_spec, return_input, fp8_grad, sharded)
+        cache = self._cache_for(is_first_microbatch, scheme, sharded)
 
-        results = run_block(
-            layout_text, scheme_text, settings.calibrating, compute_dtype(x), tensors, scaling,
-            return_input, given, fp8_grad, cache, accumulation, self._deferred, weight_parts,
-        )  # fmt: skip
+        results = Results(
+            *run_block(call, inputs, described, scaling, calibrating, cache, accumulations, self._deferred)
+        )
         if parallel is not None:
             results = parallel.leave(results, late_bias, self.return_layernorm_output_gathered)
-        if fp8_output and scheme_text is not None:
-            order = (output_spec(scheme_text, x.device), True, torch.is_grad_enabled(), None, None)
-            return quantize_to(order, results[0], results[0].dtype), results[1], results[2]
+        if fp8_output and scheme is not None:
+            order = output_order(scheme, x.device)
+            results = results._replace(output=quantize_to(order, results.output, results.output.dtype))
         return results
 
     def _returned_bias(self, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:

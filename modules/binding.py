@@ -11,6 +11,7 @@ from te_norms.quantization.delayed import ScalingState
 from te_norms.quantization.delayed_ops import group_key, scales_of, start_step, update_now
 from te_norms.quantization.delayed_update import update_after_backward, update_all
 from te_norms.quantization.recipes import Recipe, as_recipe
+from te_norms.runtime.internals import forward_pre_hooks
 
 
 def fp8_modules(model: nn.Module) -> list[FP8Module]:
@@ -35,7 +36,7 @@ class _UpdateBeforeForward:
 
 
 def update_hooks(model: nn.Module) -> list[_UpdateBeforeForward]:
-    hooks = [hook for module in model.modules() for hook in module._forward_pre_hooks.values()]
+    hooks = [hook for module in model.modules() for hook in forward_pre_hooks(module).values()]
     return [hook for hook in hooks if isinstance(hook, _UpdateBeforeForward)]
 
 
@@ -57,7 +58,7 @@ def set_recipe(model: nn.Module, recipe: Recipe | str | None, *, amax_reduction_
     if recipe is not None and not modules:
         raise ValueError(f"{type(model).__name__} has no te_norms module with a GEMM, so the recipe would do nothing")
     for module in model.modules():
-        hooks = module._forward_pre_hooks
+        hooks = forward_pre_hooks(module)
         for key in [key for key, hook in hooks.items() if isinstance(hook, _UpdateBeforeForward)]:
             del hooks[key]
     for module in modules:

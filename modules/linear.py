@@ -8,11 +8,13 @@ from torch import Tensor
 
 from te_norms.modules import parameters
 from te_norms.modules.base import FP8Module, compute_dtype
+from te_norms.modules.block.layer import Layer
+from te_norms.modules.block.plan import Structure
+from te_norms.modules.block.tensors import Inputs
 from te_norms.modules.norm_led import NormLed
 from te_norms.modules.parallel.boundary import local
 from te_norms.modules.parallel.sharding import share_of
 from te_norms.modules.parameters import Device, InitMethod, Split
-from te_norms.modules.plan import Layout
 from te_norms.quantization.tensor import QuantizedTensor
 from te_norms.runtime.checks import check_choice, check_size, refuse_unless_default
 
@@ -22,6 +24,7 @@ class _OneLayer(FP8Module):
 
     init_method: InitMethod | None
     rng_tracker_name: str | None
+    return_bias: bool
     parallel_mode: str | None = None
 
     def _set_parallel_mode(self, mode: str | None, tp_group: Any, tp_size: int, sequence_parallel: bool) -> None:
@@ -63,13 +66,17 @@ class _OneLayer(FP8Module):
             layer = getattr(self, weight), getattr(self, bias)
             self._reset_layer(*layer, self.init_method, dim, rng_tracker_name=self.rng_tracker_name)
 
-    def _layer_tensors(self) -> tuple[Tensor, Tensor | None, tuple[Tensor, ...]]:
-        """The weight, the bias, and the weight's parts if it has several."""
+    def _layer(self) -> tuple[Layer, Tensor | None]:
+        """The layer as the block runs it, and its bias, which `return_bias` leaves out of that."""
+        parts: tuple[Tensor, ...] = ()
         if len(self.weight_names) == 1:
-            return getattr(self, self.weight_names[0]), getattr(self, self.bias_names[0]) if self.use_bias else None, ()
-        parts = tuple([local(getattr(self, name)) for name in self.weight_names])
-        bias = torch.cat([local(getattr(self, name)) for name in self.bias_names]) if self.use_bias else None
-        return torch.cat(parts), bias, parts
+            weight = getattr(self, self.weight_names[0])
+            bias = getattr(self, self.bias_names[0]) if self.use_bias else None
+        else:
+            parts = tuple([local(getattr(self, name)) for name in self.weight_names])
+            weight = torch.cat(parts)
+            bias = torch.cat([local(getattr(self, name)) for name in self.bias_names]) if self.use_bias else None
+        return Layer(weight, None if self.return_bias else bias, None, parts), bias
 
     def _weights(self) -> tuple[Tensor | None, ...]:
         return (max((getattr(self, name) for name in self.weight_names), key=lambda part: part.requires_grad),)
@@ -95,7 +102,7 @@ class Linear(_OneLayer):
         sequence_parallel: a column-parallel input, or a row-parallel output, is sharded along dimension 0.
     """
 
-    _layout_fields = ("save_original_input",)
+    _structure_fields = ("save_original_input",)
 
     def __init__(
         self,
@@ -130,8 +137,8 @@ class Linear(_OneLayer):
         self._add_layer(in_features, out_features, bias, parameters_split, parameters.factory(device, params_dtype))
         self._start_layer(fuse_wgrad_accumulation, delay_wgrad_compute)
 
-    def _layout(self) -> Layout:
-        return Layout(save_original_input=self.save_original_input)
+    def _describe(self) -> Structure:
+        return Structure(save_original_input=self.save_original_input)
 
     def forward(
         self,
@@ -146,9 +153,10 @@ class Linear(_OneLayer):
         `QuantizedTensor`, and `fp8_grad` rounds the input's gradient to the recipe's gradient format.
         """
         x, quantized = (inp._anchor, inp) if isinstance(inp, QuantizedTensor) else (inp, None)
-        weight, bias, parts = self._layer_tensors()
-        tensors = (x, None, None, None, weight, None if self.return_bias else bias, None, None)
-        out, _, _ = self._run(tensors, is_first_microbatch, False, quantized, fp8_output, fp8_grad, None, parts)
+        layer, bias = self._layer()
+        out = self._run(
+            Inputs(x, (layer,)), is_first_microbatch, quantized=quantized, fp8_output=fp8_output, fp8_grad=fp8_grad
+        ).output
         return (out, self._returned_bias(bias, compute_dtype(x))) if self.return_bias else out
 
 
@@ -224,11 +232,12 @@ class LayerNormLinear(NormLed, _OneLayer):
         `return_residual=True` returns `h = inp` without a `residual`, so that the gradient of a skip connection is
         added inside the norm's backward kernel.
         """
-        weight, bias, parts = self._layer_tensors()
-        norm = self.layer_norm_weight, self.layer_norm_bias
-        tensors = (self._dense(inp), residual, *norm, weight, None if self.return_bias else bias, None, None)
-        results = self._run(tensors, is_first_microbatch, return_residual, None, fp8_output, fp8_grad, None, parts)
+        layer, bias = self._layer()
+        inputs = Inputs(self._dense(inp), (layer,), residual, self.layer_norm_weight, self.layer_norm_bias)
+        results = self._run(
+            inputs, is_first_microbatch, return_input=return_residual, fp8_output=fp8_output, fp8_grad=fp8_grad
+        )
         returned = self._in_order(results, bias)
         if self.return_bias and bias is None:  # empty, where the other modules give None, as in Transformer Engine
-            return returned[0], torch.empty(0, dtype=returned[0].dtype, device=weight.device), *returned[2:]
+            return returned[0], torch.empty(0, dtype=returned[0].dtype, device=layer.weight.device), *returned[2:]
         return returned

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from te_norms.activations.types import activation_named
 from te_norms.modules import parameters
+from te_norms.modules.block.layer import Layer
+from te_norms.modules.block.plan import Structure
+from te_norms.modules.block.tensors import Inputs
 from te_norms.modules.norm_led import NormLed
 from te_norms.modules.parallel.sharding import share_of
 from te_norms.modules.parameters import Device, InitMethod
-from te_norms.modules.plan import Layout
 from te_norms.runtime.checks import check_size, refuse_unless_default
 
 
@@ -30,8 +32,8 @@ class LayerNormMLP(NormLed):
     The other arguments are those of `LayerNormLinear`.
     """
 
-    _layout_fields = (
-        *NormLed._layout_fields,
+    _structure_fields = (
+        *NormLed._structure_fields,
         "activation",
         "activation_params",
         "checkpoint",
@@ -105,12 +107,12 @@ class LayerNormMLP(NormLed):
         self._reset_layer(self.fc1_weight, self.fc1_bias, self.init_method, 0, halves=2 if self._gated else 1)
         self._reset_layer(self.fc2_weight, self.fc2_bias, self.output_layer_init_method, 1)
 
-    def _layout(self) -> Layout:
+    def _describe(self) -> Structure:
         if self.checkpoint and self.save_fc1_output_in_fp8:
             raise ValueError("checkpoint=True does not save fc1's output, so save_fc1_output_in_fp8=True has no effect")
         return (
             super()
-            ._layout()
+            ._describe()
             ._replace(
                 activation=activation_named(self.activation, self.activation_params),
                 recompute_hidden=self.checkpoint,
@@ -131,9 +133,9 @@ class LayerNormMLP(NormLed):
     ) -> Any:
         """Takes and returns what `LayerNormLinear.forward` does."""
         bias1, bias2 = (self.fc1_bias, self.fc2_bias) if self.use_bias else (None, None)
-        layers = self.fc1_weight, bias1, self.fc2_weight, None if self.return_bias else bias2
-        tensors = (self._dense(inp), residual, self.layer_norm_weight, self.layer_norm_bias, *layers)
-        return self._in_order(self._run(tensors, is_first_microbatch, return_residual), bias2)
+        layers = Layer(self.fc1_weight, bias1), Layer(self.fc2_weight, None if self.return_bias else bias2)
+        inputs = Inputs(self._dense(inp), layers, residual, self.layer_norm_weight, self.layer_norm_bias)
+        return self._in_order(self._run(inputs, is_first_microbatch, return_input=return_residual), bias2)
 
     def extra_repr(self) -> str:
         name = "" if self.name is None else f", name={self.name!r}"

@@ -6,14 +6,15 @@ from torch import Tensor
 
 from te_norms.modules import parameters
 from te_norms.modules.base import FP8Module
-from te_norms.modules.plan import Layout
+from te_norms.modules.block.plan import Structure
+from te_norms.modules.block.tensors import Results
 from te_norms.norms.types import NormOptions
 from te_norms.quantization.tensor import QuantizedTensor
 from te_norms.runtime.checks import check_eps
 
 
 class NormLed(FP8Module):
-    _layout_fields: ClassVar[tuple[str, ...]] = ("eps", "zero_centered_gamma", "return_layernorm_output")
+    _structure_fields: ClassVar[tuple[str, ...]] = ("eps", "zero_centered_gamma", "return_layernorm_output")
     layer_norm_weight: Tensor
     layer_norm_bias: Tensor | None
     return_bias: bool
@@ -35,10 +36,10 @@ class NormLed(FP8Module):
         self.zero_centered_gamma, self.return_layernorm_output = zero_centered_gamma, return_output
         parameters.add_norm_parameters(self, size, normalization, where)
 
-    def _layout(self) -> Layout:
+    def _describe(self) -> Structure:
         check_eps(self.eps)
         norm = NormOptions(self.normalization == "LayerNorm", float(self.eps), float(self.zero_centered_gamma))
-        return Layout(norm, return_norm_output=self.return_layernorm_output)
+        return Structure(norm, return_norm_output=self.return_layernorm_output)
 
     def reset_layer_norm_parameters(self) -> None:
         parameters.reset_norm(self.layer_norm_weight, self.layer_norm_bias, self.zero_centered_gamma)
@@ -47,7 +48,7 @@ class NormLed(FP8Module):
     def _dense(inp: Tensor | QuantizedTensor) -> Tensor:
         return inp.dequantize() if isinstance(inp, QuantizedTensor) else inp
 
-    def _in_order(self, results: tuple[Any, Tensor | None, Tensor | None], bias: Tensor | None) -> Any:
+    def _in_order(self, results: Results, bias: Tensor | None) -> Any:
         out, norm_output, stream = results
         extras = [] if not self.return_bias else [self._returned_bias(bias, out.dtype)]
         if norm_output is not None:

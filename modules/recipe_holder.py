@@ -1,23 +1,59 @@
 """What a module holds for its recipe: the binding, the scaling state and the FP8 weight cache."""
 
+import functools
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from te_norms.gemm.routes import padding_for
+from te_norms.gemm.stage import operand_specs
+from te_norms.modules.block.weight_cache import WeightCache
 from te_norms.modules.state_dict import ScalingStateInDict
-from te_norms.modules.weight_cache import WeightCache
 from te_norms.quantization.autocast import CONTEXT, HIGH_PRECISION, Settings, resolve
-from te_norms.quantization.delayed import ScalingState
+from te_norms.quantization.delayed import Scaling, ScalingState, TracedScaling
 from te_norms.quantization.delayed_ops import group_key, read_scales
+from te_norms.quantization.order import NO_CAST, Order
 from te_norms.quantization.outputs import Outputs
 from te_norms.quantization.recall import ForwardMemory
-from te_norms.quantization.scheme import RULES, DelayedRule
-from te_norms.runtime.device import warn_once
-from te_norms.runtime.ops import dispatch_modes
-from te_norms.runtime.options import at_trace_time
+from te_norms.quantization.scheme import RULES, DelayedRule, Scheme
+from te_norms.quantization.slots import Slot
+from te_norms.quantization.spec import Spec
+from te_norms.runtime.device import Capabilities, capabilities
+from te_norms.runtime.internals import dispatch_mode_count
+from te_norms.runtime.options import at_trace_time, constants
+from te_norms.runtime.slow_paths import warn_once
 
 HOLDERS: "weakref.WeakSet[RecipeHolder]" = weakref.WeakSet()
+
+
+class Precision(NamedTuple):
+    """How a module runs in one call."""
+
+    scheme: Scheme | None  # None in high precision
+    scaling: Scaling | None  # under delayed scaling, or when calibrating for it
+    calibrating: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def _input_spec_on(scheme: Scheme, device: Capabilities) -> Spec:
+    return operand_specs(scheme, device)[0]
+
+
+@at_trace_time
+def _input_spec_fields(x: Any, weight: Any, exact: bool, device: torch.device) -> tuple[Any, ...]:
+    return tuple(_input_spec_on(Scheme(Spec(*x), Spec(*weight), Spec(*x), exact=exact), capabilities(device)))
+
+
+def _input_spec(scheme: Scheme, device: torch.device) -> Spec:
+    if torch.compiler.is_dynamo_compiling():
+        return Spec(*_input_spec_fields(constants(scheme.input), constants(scheme.weight), scheme.exact, device))
+    return _input_spec_on(scheme, capabilities(device))
+
+
+def output_order(scheme: Scheme, device: torch.device) -> Order:
+    """For a result in FP8 that goes to the caller: in the format of a layer's input, with no padding or swizzle."""
+    return Order(_input_spec(scheme, device)._replace(swizzled=False), True, torch.is_grad_enabled())
 
 
 @at_trace_time
@@ -81,8 +117,31 @@ class RecipeHolder(ScalingStateInDict):
         settings = CONTEXT.settings
         return self._bound if settings is None else settings
 
-    def _scaling_for(self, settings: Settings, rule: DelayedRule, device: torch.device) -> Any:
-        """The state; in a graph, the arguments of `slots_of`."""
+    def _scheme(self) -> Scheme | None:
+        """The scheme that the module would run under now; `None` in high precision."""
+        settings = self._settings()
+        return settings.recipe._scheme if settings.recipe is not None and settings.enabled else None
+
+    def _precision(self, device: torch.device) -> Precision:
+        """Finds the recipe in force, and readies its state on `device`."""
+        settings = self._settings()
+        recipe = settings.recipe
+        if recipe is None:
+            return Precision(None, None, False)
+        scaling = None if recipe._rule is None else self._scaling_for(settings, recipe._rule, device)
+        return Precision(recipe._scheme if settings.enabled else None, scaling, settings.calibrating)
+
+    def _input_order(self, device: torch.device, weight_trains: bool) -> Order:
+        """Has another op cast this module's input, as the module itself would. The result is padded for its GEMMs."""
+        scheme, scaling, calibrating = self._precision(device)
+        if scheme is None:
+            return NO_CAST
+        spec, training = _input_spec(scheme, device), torch.is_grad_enabled()
+        return Order(
+            spec, True, weight_trains and training, padding_for(spec), Slot(), scaling, training or calibrating
+        )
+
+    def _scaling_for(self, settings: Settings, rule: DelayedRule, device: torch.device) -> Scaling:
         state = self._scaling
         if not torch.compiler.is_compiling():
             state.use(rule, settings.group, device)
@@ -92,18 +151,19 @@ class RecipeHolder(ScalingStateInDict):
         _ready_states_on(device, key)
         if not state.allocated or state.scale.device != device:
             raise RuntimeError(f"the module's parameters must be on {device}, as its input is, when it is compiled")
-        return read_scales(state.scale, key, group_key(settings.group)), state.scale
+        return TracedScaling(read_scales(state.scale, key, group_key(settings.group)), state.scale)
 
-    def _cache_for(self, is_first_microbatch: bool | None, scheme_text: str | None) -> list[Outputs] | None:
-        wanted = is_first_microbatch is not None and scheme_text is not None
-        if torch.compiler.is_compiling():
-            if wanted:
-                _warn_of_no_cache("torch.compile")
-            return None
-        if wanted and dispatch_modes():  # a recompute that hit the cache would not repeat its forward's ops
-            _warn_of_no_cache("selective checkpointing or any other dispatch mode")
-        elif is_first_microbatch is not None and scheme_text is not None:
-            return self._weight_cache.entries(is_first_microbatch, scheme_text, list(self.parameters()))
-        if self._weight_cache.operands:
+    def _cache_for(
+        self, is_first_microbatch: bool | None, scheme: Scheme | None, sharded: bool
+    ) -> list[Outputs] | None:
+        """The FP8 weights to reuse, or an empty list to fill with them; `None` if this call keeps none."""
+        if is_first_microbatch is not None and scheme is not None:
+            if sharded or torch.compiler.is_compiling():
+                _warn_of_no_cache("FSDP" if sharded else "torch.compile")
+            elif dispatch_mode_count():  # a recompute that hit the cache would not repeat its forward's ops
+                _warn_of_no_cache("selective checkpointing or any other dispatch mode")
+            else:
+                return self._weight_cache.entries(is_first_microbatch, scheme, list(self.parameters()))
+        if not torch.compiler.is_compiling() and self._weight_cache.operands:
             self._weight_cache.clear()
         return None

@@ -10,15 +10,14 @@ import torch
 from te_norms.quantization.delayed_ops import group_key, start_step
 from te_norms.quantization.delayed_update import update_after_backward
 from te_norms.quantization.recall import (
-    NO_BACKWARD,
     NO_CHECKPOINT,
     ForwardMemory,
-    backward_id,
     checkpoint_region,
     in_backward,
     may_see_backward,
 )
 from te_norms.quantization.recipes import Recipe, as_recipe
+from te_norms.runtime.internals import NO_BACKWARD, backward_id
 
 
 class Settings(NamedTuple):

@@ -7,6 +7,7 @@ from te_norms.quantization.outputs import Outputs, Request, allocate, write_outp
 from te_norms.quantization.spec import Spec
 from te_norms.runtime.device import holds_data, runs_kernels
 from te_norms.runtime.ops import lazy_module, op
+from te_norms.runtime.steps import from_torch
 
 _kernels = lazy_module("te_norms.quantization.cast_kernels")
 
@@ -27,7 +28,7 @@ def recast(source: Spec, request: Request, data: Tensor, scale_inv: Tensor) -> O
     """The values of an FP8 matrix, as `request` asks for them."""
     out = allocate(request, data.shape, data.device)
     if holds_data(data) and source.swizzled:
-        scale_inv = reference.unswizzle(scale_inv)
+        scale_inv = from_torch(scale_inv.shape, scale_inv.dtype, reference.unswizzle, scale_inv)
     if runs_kernels(data):
         _kernels().recast(source, request, data, scale_inv, out)
     elif holds_data(data):

@@ -1,5 +1,8 @@
 """Tile kernels that only change a tensor's format."""
 
+import functools
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -8,32 +11,52 @@ from torch import Tensor
 from te_norms.quantization.codec import decode, power_of_two
 from te_norms.quantization.formats import ENCODINGS
 from te_norms.quantization.outputs import Outputs, Request
+from te_norms.quantization.sink import Sink
 from te_norms.quantization.spec import TENSOR, Spec
-from te_norms.quantization.store import padded, scale_is_set, store_tiles
-from te_norms.quantization.tiles import TilePlan, load_tile, locate_tile
+from te_norms.quantization.store import padded, program_index, scale_is_set, store_tiles
+from te_norms.quantization.tiles import (
+    TilePlan,
+    finish_sums,
+    load_tile,
+    locate_tile,
+    tile_corner,
+    tile_lanes,
+    tiles_across,
+)
 from te_norms.runtime.device import Capabilities, capabilities
 from te_norms.runtime.shapes import row_count, strided_rows
+from te_norms.runtime.steps import submit
 from te_norms.runtime.tuning import plan_cache
 
 
+class _Cast(NamedTuple):
+    x: Any
+    stride: int
+    cols: int
+    sink: Sink
+
+
 @triton.jit
-def cast_kernel(
-    x: tl.tensor,
-    stride: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    sink: tl.tuple,
-    FORMAT: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    if FORMAT.skippable and scale_is_set(sink):
-        return
-    first_row, first_col, row, col = locate_tile(cols, FORMAT, TILE)
+def _cast_tile(index: tl.tensor, job: tl.tuple, rows: tl.tensor, FORMAT: tl.constexpr, TILE: tl.constexpr) -> None:
+    x, stride, cols, sink = job
+    first_row, first_col, row, col = tile_lanes(tile_corner(index, cols, TILE), FORMAT, TILE)
     values = load_tile(x, stride, row, col, (row < rows)[:, None] & (col < cols)[None, :])
     store_tiles((values,), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
+def cast_kernel(jobs: tl.tuple, rows: tl.tuple, FORMAT: tl.constexpr, TILE: tl.constexpr) -> None:
+    """Casts several matrices: the programs take the tiles of one after another."""
+    index = program_index(FORMAT)
+    for i in tl.static_range(len(rows)):
+        tiles = tl.cdiv(padded(rows[i], TILE.pad), TILE.rows) * tiles_across(jobs[i].cols, TILE)
+        if len(rows) == 1 or (index >= 0) & (index < tiles):
+            if not FORMAT.skippable or not scale_is_set(jobs[i].sink):
+                _cast_tile(index, jobs[i], rows[i], FORMAT, TILE)
+        index -= tiles
+
+
+@triton.jit(do_not_specialize=["scale_strides", "rows"])
 def recast_kernel(
     data: tl.tensor,
     stride: tl.tensor,
@@ -65,9 +88,20 @@ def recast_kernel(
     )
 
 
+def _launch_casts(plan: TilePlan, casts: list[tuple[_Cast, int, Outputs]]) -> None:
+    jobs, rows, outs = zip(*casts, strict=True)
+    for each in plan.passes:
+        programs = sum(each.programs(count, job.cols) for job, count in zip(jobs, rows, strict=True))
+        each.launch(programs, jobs[0].x.device, (jobs, rows))
+    for job, out in zip(jobs, outs, strict=True):
+        finish_sums(job.sink, out)
+
+
 @plan_cache
-def _cast_plan(request: Request, has_scale: bool, record: bool, device: Capabilities) -> TilePlan:
-    return TilePlan.of(cast_kernel, "cast", (), device, (request, has_scale, record))
+def _cast_plan(request: Request, has_scale: bool, record: bool, device: Capabilities) -> tuple[TilePlan, Any]:
+    """The plan, and the function that launches any number of its casts."""
+    plan = TilePlan.of(cast_kernel, "cast", (), device, (request, has_scale, record))
+    return plan, functools.partial(_launch_casts, plan)
 
 
 @plan_cache
@@ -77,8 +111,10 @@ def _recast_plan(source: Spec, request: Request, device: Capabilities) -> TilePl
 
 
 def cast(request: Request, x: Tensor, out: Outputs, scale: Tensor | None, amax: Tensor | None) -> None:
-    plan = _cast_plan(request, scale is not None, amax is not None, capabilities(x.device))
-    plan.run(strided_rows(x), row_count(x), x.shape[-1], out, scale, amax, x.device)
+    plan, launch = _cast_plan(request, scale is not None, amax is not None, capabilities(x.device))
+    rows, cols = row_count(x), x.shape[-1]
+    job = _Cast(*strided_rows(x), cols, plan.sink(out, rows, cols, scale, amax, x.device))
+    submit("casts", launch, (job, rows, out))
 
 
 def recast(source: Spec, request: Request, data: Tensor, scale_inv: Tensor, out: Outputs) -> None:

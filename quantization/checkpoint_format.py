@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from te_norms.quantization.delayed import ScalingState
+from te_norms.quantization.slots import GemmSlots, in_slot_order, slot_count
 
 VERSION = 1
 
@@ -50,8 +51,8 @@ def _from_own_format(saved: Any, gemms: int) -> SavedState:
     versions = set(saved[:, 0].tolist())
     if versions != {VERSION}:
         raise ValueError(f"it has format version {sorted(versions)}, and this release reads version {VERSION}")
-    if saved.shape[0] != 3 * gemms:
-        raise ValueError(f"it has {saved.shape[0]} slots, and this module has {3 * gemms}")
+    if saved.shape[0] != slot_count(gemms):
+        raise ValueError(f"it has {saved.shape[0]} slots, and this module has {slot_count(gemms)}")
     return SavedState(saved[:, 1], saved[:, 2], saved[:, 3:])
 
 
@@ -110,8 +111,8 @@ def _from_transformer_engine(data: bytes, gemms: int) -> SavedState | None:
     if scale.shape != (needed,) or history.shape[1:] != scale.shape or history.shape[0] == 0:
         raise ValueError(f"it has {scale.numel()} Transformer Engine slots, and this module needs {needed}")
 
-    ours = [forward * gemm + role for gemm in range(gemms) for role in (0, 1)]
-    ours += [forward * gemms + backward * gemm for gemm in range(gemms)]
+    theirs = [GemmSlots(forward * gemm, forward * gemm + 1, forward * gemms + backward * gemm) for gemm in range(gemms)]
+    ours = in_slot_order(theirs)
     history = history[:, ours].T
     pending, past = history[:, 0], history[:, 1:].nan_to_num(0.0, 0.0, 0.0)
     untouched = (scale[ours] == 1) & (past.sum(1) == 0)

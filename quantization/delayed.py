@@ -3,54 +3,59 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 from warnings import warn
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from te_norms.quantization.scheme import DelayedRule
-from te_norms.runtime.ops import dispatch_modes, effect
+from te_norms.quantization.slots import GemmSlots, Slot, by_gemm, forward_slot_count, slot_count
+from te_norms.runtime.device import capturing
+from te_norms.runtime.internals import dispatch_mode_count, dispatch_modes_disabled, mark_static_address
+from te_norms.runtime.layouts import describe
+from te_norms.runtime.ops import effect
 
 LIVE_STATES: "weakref.WeakValueDictionary[int, ScalingState]" = weakref.WeakValueDictionary()  # allocated ones
 _BY_ADDRESS: "weakref.WeakValueDictionary[int, ScalingState]" = weakref.WeakValueDictionary()
-BATCHES: dict[Any, Any] = {}  # how the updates group the states; any change to a state but its values empties it
+BATCHES: dict[Any, Any] = {}  # the updates' grouping of the states; emptied when one is added, moved or re-bound
+Slots = tuple[GemmSlots, ...]
 _last_position = -1
 _TENSORS = ("scale", "forward_amax", "backward_amax", "history")
 
 
-class Slot(NamedTuple):
-    """What the cast of one tensor reads and raises."""
-
-    scale: Tensor | None = None
-    amax: Tensor | None = None
+def _slots(scale: Tensor, amaxes: Sequence[Any]) -> Slots:
+    return by_gemm([Slot(scale[i : i + 1], amax) for i, amax in enumerate(amaxes)])
 
 
-class GemmSlots(NamedTuple):
-    input: Slot = Slot()
-    weight: Slot = Slot()
-    gradient: Slot = Slot()
+@functools.cache
+def _all_maybe_unset(slots: int) -> tuple[GemmSlots, ...]:
+    return by_gemm((True,) * slots)
 
 
-def _by_gemm(scale: Tensor, amaxes: list[Any]) -> tuple[GemmSlots, ...]:
-    slots, gemms = [Slot(scale[i : i + 1], amax) for i, amax in enumerate(amaxes)], len(amaxes) // 3
-    return tuple(GemmSlots(slots[2 * i], slots[2 * i + 1], slots[2 * gemms + i]) for i in range(gemms))
+class TracedScaling(NamedTuple):
+    """What stands for a `ScalingState` in a compiled graph."""
 
+    scale: Tensor  # a copy of its scales
+    handle: Tensor  # its own tensor of scales, whose address identifies it
 
-def slots_of(scale: Tensor, handle: Tensor, record: bool) -> tuple[GemmSlots, ...]:
-    """The slots in a graph, from a copy of the scales and the state's own scale tensor, which identifies it."""
-    if not record:
-        return _by_gemm(scale, [None] * scale.shape[0])
-    if not dispatch_modes():  # a backend that runs the graph as Python
-        state = state_with(handle)
-        state.replayed = True  # its backward sets no flag either
-        return _by_gemm(scale, state.slot_amaxes)
-    stand_ins: list[Any] = [scale.new_zeros(1) for _ in range(scale.shape[0])]
-    for slot, amax in enumerate(stand_ins):
-        amax.raise_to = functools.partial(raise_amax, handle, slot)
-    return _by_gemm(scale, stand_ins)
+    @property
+    def maybe_unset(self) -> tuple[GemmSlots, ...]:
+        return _all_maybe_unset(int(self.scale.shape[0]))
+
+    def slots(self, record: bool) -> Slots:
+        count = self.scale.shape[0]
+        if not record:
+            return _slots(self.scale, [None] * count)
+        if not dispatch_mode_count():  # a backend that runs the graph as Python
+            state = state_with(self.handle)
+            state.graphed = True  # as under a CUDA graph, its backward will not set `backward_seen`
+            return _slots(self.scale, state.slot_amaxes)
+        amaxes: list[Any] = [self.scale.new_zeros(1) for _ in range(count)]
+        for slot, amax in enumerate(amaxes):
+            amax.raise_to = functools.partial(raise_amax, self.handle, slot)
+        return _slots(self.scale, amaxes)
 
 
 @effect("(Tensor scale, int slot, Tensor seen) -> ()")
@@ -58,7 +63,7 @@ def raise_amax(scale: Tensor, slot: int, seen: Tensor) -> None:
     state = state_with(scale)
     amax = state.slot_amaxes[slot]
     torch.maximum(amax, seen, out=amax)
-    state.backward_seen |= slot >= 2 * state.gemms
+    state.backward_seen |= slot >= forward_slot_count(state.gemms)
 
 
 def state_with(scale: Tensor) -> "ScalingState":
@@ -66,10 +71,6 @@ def state_with(scale: Tensor) -> "ScalingState":
     if state is None or state.scale.data_ptr() != scale.data_ptr():
         raise RuntimeError("this graph holds a copy of a module's delayed-scaling state: trace the module again")
     return state
-
-
-def capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def position_count() -> int:
@@ -90,7 +91,7 @@ def positions_given_back() -> Iterator[None]:
 
 
 class ScalingState:
-    """Slots run: each GEMM's input and weight, then each GEMM's output gradient. A scale of 0 has no history yet.
+    """Each tensor is in the order of `slots.py`. A scale of 0 has no history yet.
 
     These are not buffers, which `module.bfloat16()` would round, `to_empty` wipe and DDP overwrite.
     """
@@ -99,7 +100,7 @@ class ScalingState:
     forward_amax: Tensor
     backward_amax: Tensor
     history: Tensor  # (slots, length), oldest first
-    row: Tensor  # for the update kernel: the addresses of those four, the number of GEMMs and the position
+    row: Tensor  # for the update kernel: the addresses of those four, the sizes of the two amaxes, the position
 
     def __init__(self, gemms: int) -> None:
         self.gemms = gemms
@@ -108,7 +109,7 @@ class ScalingState:
         self.allocated = False
         self.in_use = False  # bound to the delayed recipe, run under it, or loaded
         self.backward_seen = False
-        self.replayed = False  # runs in a CUDA graph, where backward sets no Python flag
+        self.graphed = False  # runs in a CUDA graph, where backward sets no Python flag
         self._register()
 
     def _register(self) -> None:
@@ -135,33 +136,40 @@ class ScalingState:
 
     def install(self, scale: Tensor, pending: Tensor, history: Tensor, device: torch.device) -> None:
         """Takes copies of these values; in place if it can, since a captured graph holds the addresses."""
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if capturing(device):
             raise RuntimeError("delayed scaling cannot set up its state in a CUDA graph: warm it up before the capture")
         kept = self.allocated and self.scale.device == device
-        with torch.inference_mode(False), torch.no_grad(), _disable_current_modes():
-            for name, value in zip(_TENSORS, (scale, *pending.split(2 * self.gemms), history), strict=True):
+        with torch.inference_mode(False), torch.no_grad(), dispatch_modes_disabled():
+            for name, value in zip(
+                _TENSORS, (scale, *pending.split(forward_slot_count(self.gemms)), history), strict=True
+            ):
                 if not kept or getattr(self, name).shape != value.shape:
                     setattr(self, name, torch.empty(value.shape, dtype=torch.float32, device=device))
                 getattr(self, name).copy_(value)
-            row = [*(getattr(self, name).data_ptr() for name in _TENSORS), self.gemms, self.position]
+            sizes = len(self.forward_amax), len(self.backward_amax)
+            row = [*(getattr(self, name).data_ptr() for name in _TENSORS), *sizes, self.position]
             self.row = self.row if kept else torch.empty(len(row), dtype=torch.int64, device=device)
             self.row.copy_(torch.tensor(row, device="cpu", pin_memory=device.type == "cuda"), non_blocking=True)
             self.slot_amaxes = [*self.forward_amax.split(1), *self.backward_amax.split(1)]
-            self.recording_slots = _by_gemm(self.scale, self.slot_amaxes)
-            self.reading_slots = _by_gemm(self.scale, [None] * (3 * self.gemms))
-        # `torch._dynamo.mark_static_address`, without importing Dynamo: "reduce-overhead" copies any other input.
-        self.scale._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
+            # Described once, since a replay would otherwise ask a dozen tensors for their layouts on every call.
+            self.recording_slots = describe(_slots(self.scale, self.slot_amaxes))
+            self.reading_slots = describe(_slots(self.scale, [None] * len(self.slot_amaxes)))
+        mark_static_address(self.scale)  # "reduce-overhead" copies any other input
         LIVE_STATES[self.position] = _BY_ADDRESS[self.scale.data_ptr()] = self
         self.allocated = True
-        # The next update then runs, and decides on the device. That also loads its kernel before any capture.
+        # So the next update runs, which also loads its kernel before any capture. It skips slots that saw nothing.
         self.backward_seen = True
         BATCHES.clear()
-        # What the host knows. A slot that may be unset is checked on the device, so results never depend on this.
-        self.maybe_unset = (True,) * (3 * self.gemms)
+        # The scales that may still be 0, as far as the host knows. Casts check those on the device.
+        self.maybe_unset = _all_maybe_unset(slot_count(self.gemms))
+
+    def slots(self, record: bool) -> Slots:
+        """With `record`, each has its amax to raise."""
+        return (self.recording_slots if record else self.reading_slots).nest
 
     def reset(self, history_len: int, device: torch.device) -> None:
-        with _disable_current_modes():
-            zeros = torch.zeros(3 * self.gemms, history_len, dtype=torch.float32, device=device)
+        with dispatch_modes_disabled():
+            zeros = torch.zeros(slot_count(self.gemms), history_len, dtype=torch.float32, device=device)
             self.install(zeros[:, 0], zeros[:, 0], zeros, device)
 
     def release(self) -> None:
@@ -201,5 +209,8 @@ class ScalingState:
         if self.group is not group:
             self.follow(rule, group)
         self.in_use = True
-        if capturing(self.scale):
-            self.replayed = True
+        if capturing(device):
+            self.graphed = True
+
+
+Scaling = ScalingState | TracedScaling

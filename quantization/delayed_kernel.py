@@ -32,17 +32,17 @@ def update_scales_kernel(
     MOST_RECENT: tl.constexpr,
     AFTER_BACKWARD_ONLY: tl.constexpr,
 ) -> None:
-    """One program for each row of `table`: a module's four addresses, its number of GEMMs and its position."""
-    entry = table + tl.program_id(0) * 6
+    """One program for each row of `table`, which is a module's `ScalingState.row`."""
+    entry = table + tl.program_id(0) * 7
     scale, history = _tensor_at(entry), _tensor_at(entry + 3)
-    split = 2 * tl.load(entry + 4)
+    split = tl.load(entry + 4)
     slot = tl.arange(0, SLOT_LANES)
-    forward, backward = slot < split, (slot >= split) & (slot < split + split // 2)
+    forward, backward = slot < split, (slot >= split) & (slot < split + tl.load(entry + 5))
     forward_amax, backward_amax = _tensor_at(entry + 1) + slot, _tensor_at(entry + 2) + (slot - split)
     if reduced is None:
         pending = tl.load(forward_amax, forward, other=0.0) + tl.load(backward_amax, backward, other=0.0)
     else:
-        pending = tl.load(reduced + tl.load(entry + 5) * MAX_SLOTS + slot, forward | backward, other=0.0)
+        pending = tl.load(reduced + tl.load(entry + 6) * MAX_SLOTS + slot, forward | backward, other=0.0)
     if AFTER_BACKWARD_ONLY:
         if tl.max(tl.where(backward, pending.to(tl.int32, bitcast=True), 0)) == 0:
             return

@@ -14,6 +14,7 @@ from te_norms.quantization.delayed import ScalingState, state_with
 from te_norms.quantization.delayed_update import update_after_backward, update_all
 from te_norms.quantization.recall import in_backward, may_see_backward
 from te_norms.quantization.scheme import RULES
+from te_norms.runtime.internals import process_group_named
 from te_norms.runtime.ops import effect
 
 
@@ -23,7 +24,7 @@ def group_key(group: Any) -> str:
 
 
 def _group(key: Any) -> Any:
-    return torch.distributed.distributed_c10d._resolve_process_group(key) if key else None
+    return process_group_named(key) if key else None
 
 
 def _snapshot_like(scale: Tensor, *_: str) -> Tensor:

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from te_norms.quantization.delayed import BATCHES, LIVE_STATES, ScalingState, capturing, position_count
+from te_norms.quantization.delayed import BATCHES, LIVE_STATES, ScalingState, position_count
 from te_norms.quantization.formats import ENCODINGS, FNUZ_TWIN
 from te_norms.quantization.reference import FLOAT32_MAX
 from te_norms.quantization.scheme import DelayedRule
-from te_norms.runtime.device import capabilities
+from te_norms.quantization.slots import by_gemm, forward_slot_count, slot_count
+from te_norms.runtime.device import capabilities, capturing
+from te_norms.runtime.internals import dispatch_modes_disabled
 from te_norms.runtime.ops import lazy_module
 from te_norms.runtime.shapes import round_up
 
@@ -22,7 +23,7 @@ _kernel = lazy_module("te_norms.quantization.delayed_kernel")
 
 # A smaller amax counts as nothing seen: its scale would saturate every ordinary step that follows.
 SMALLEST_AMAX = 2.0**-100
-MAX_SLOTS = 6  # of one module
+MAX_SLOTS = slot_count(2)  # of one module
 _POSITIONS_PER_MESSAGE = 4096  # ranks send equal sizes even if one has built a few more modules
 _captured: list["_Batch"] = []
 
@@ -54,7 +55,7 @@ def _next_scales(rule: DelayedRule, fp8_max: float, scale: Tensor, history: Tens
 
 def update_in_torch(state: ScalingState, pending: Tensor, after_backward_only: bool) -> None:
     """The kernel's twin, for the CPU and for callables."""
-    rule, split, device = state.rule, 2 * state.gemms, pending.device
+    rule, split, device = state.rule, forward_slot_count(state.gemms), pending.device
     assert rule is not None
     due = (pending[split:] != 0).any() | (not after_backward_only)
     seen = due & (pending >= SMALLEST_AMAX) & pending.isfinite()
@@ -92,14 +93,14 @@ def _reduced_amaxes(states: Sequence[ScalingState], group: Any) -> Tensor:
     for state in sorted(states, key=lambda state: state.position):
         start = state.position * MAX_SLOTS
         pieces += [zeros[filled:start], state.forward_amax.to(device), state.backward_amax.to(device)]
-        filled = start + 3 * state.gemms
+        filled = start + slot_count(state.gemms)
     return _all_reduce_max(torch.cat([*pieces, zeros[filled:]]), group).view(positions, MAX_SLOTS)
 
 
 @contextlib.contextmanager
 def _unobserved() -> Iterator[None]:
     """Outside any dispatch mode: selective checkpointing expects a recompute to repeat the ops of its forward."""
-    with torch.inference_mode(False), torch.no_grad(), _disable_current_modes():
+    with torch.inference_mode(False), torch.no_grad(), dispatch_modes_disabled():
         yield
 
 
@@ -122,9 +123,9 @@ class _Batch:
         return [state for ref in self._states if (state := ref()) is not None]
 
     def update(self, reduced: Tensor | None, after_backward_only: bool, in_graph: bool) -> None:
-        states, captured = self.states(), capturing(self._tensors[0][0])
+        states, captured = self.states(), capturing(self.device)
         if after_backward_only and reduced is None and not captured:
-            if not any([state.backward_seen or state.replayed for state in states]):
+            if not any([state.backward_seen or state.graphed for state in states]):
                 return
         for state in states:  # first, so that a callable that raises fails this update and not every later one
             state.backward_seen = False
@@ -133,7 +134,7 @@ class _Batch:
         else:
             with _unobserved():
                 for state in states:
-                    pending = state.pending() if reduced is None else reduced[state.position, : 3 * state.gemms]
+                    pending = state.pending() if reduced is None else reduced[state.position, : slot_count(state.gemms)]
                     update_in_torch(state, pending, after_backward_only)
         if captured:
             _captured.append(self)
@@ -160,10 +161,10 @@ class _Batch:
             self._scales_on_host.copy_(scales, non_blocking=True)
             unset = iter([scale == 0 for scale in self._scales_on_host.tolist()])
         for state in states:
-            found = tuple(next(unset) for _ in state.maybe_unset)
-            if not state.replayed:  # a graph may outlive a reset of the scales, so it keeps the checks
+            found = by_gemm([next(unset) for _ in range(slot_count(state.gemms))])
+            if not state.graphed:  # a graph may outlive a reset of the scales, so it keeps the checks
                 state.maybe_unset = found
-        self._unsure = any(any(state.maybe_unset) and not state.replayed for state in states)
+        self._unsure = any(any(map(any, state.maybe_unset)) and not state.graphed for state in states)
 
 
 def _batches_of(states: Sequence[ScalingState] | None, rule: DelayedRule | None, group: Any) -> list[_Batch]:

@@ -12,11 +12,12 @@ from te_norms.quantization import reference
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, TENSOR, Spec
 from te_norms.runtime.options import encodable
 from te_norms.runtime.shapes import as_matrix, round_up
+from te_norms.runtime.steps import empty, from_torch
 
 
 @encodable
 class Request(NamedTuple):
-    dtype: torch.dtype  # results are rounded to this before anything else, so that fusing changes no byte
+    dtype: torch.dtype  # results are first rounded to this, so a fused cast gives the bytes of a separate one
     dense: bool = False
     spec: Spec | None = None
     rowwise: bool = False
@@ -29,6 +30,13 @@ class Request(NamedTuple):
 
 # None unless it was requested. Each caller knows what it requested, so the type checker is not asked to prove it.
 Requested = Tensor | Any
+
+
+class Matrix(NamedTuple):
+    """One operand of a GEMM: FP8 data with its scales, or values in high precision."""
+
+    data: Requested
+    scale_inv: Requested
 
 
 class Outputs(NamedTuple):
@@ -46,34 +54,39 @@ class Outputs(NamedTuple):
     def columnwise_scale_inv(self) -> Requested:
         return self.scale_inv if self.scale_inv_t is None else self.scale_inv_t
 
-    def for_backward(self) -> tuple[Requested, Requested]:
-        """The matrix that a backward GEMM reads, and its scales."""
-        return (self.dense, None) if self.data_t is None else (self.data_t, self.columnwise_scale_inv)
+    def for_backward(self) -> "Matrix":
+        """What a backward GEMM reads."""
+        return Matrix(self.dense, None) if self.data_t is None else Matrix(self.data_t, self.columnwise_scale_inv)
+
+
+def _ones(shape: Sequence[int], device: torch.device) -> Tensor:
+    return torch.ones(shape, dtype=torch.float32, device=device)
 
 
 def _empty_scales(spec: Spec, rows: int, cols: int, padded: bool, device: torch.device) -> Tensor:
     """Block scales, laid out as their GEMM reads them."""
     shape = spec.scale_shape(rows, cols)
     if spec.block == BLOCK_1D:
-        return torch.empty_strided(shape, (1, rows), dtype=torch.float32, device=device)
+        return empty(shape, torch.float32, device, (1, rows))
     if spec.block == BLOCK_2D and padded and shape[1] % 4:
-        return torch.ones(shape[0], round_up(shape[1], 4), dtype=torch.float32, device=device)
-    return torch.empty(shape, dtype=torch.uint8 if spec.e8m0 else torch.float32, device=device)
+        shape = shape[0], round_up(shape[1], 4)
+        return from_torch(shape, torch.float32, _ones, shape, device)
+    return empty(shape, torch.uint8 if spec.e8m0 else torch.float32, device)
 
 
 def allocate(request: Request, shape: Sequence[int], device: torch.device) -> Outputs:
     dtype, wants_dense, spec, rowwise, columnwise, pad, sum_dtype, keep_scale, _ = request
-    dense = torch.empty(shape, dtype=dtype, device=device) if wants_dense else None
-    sums = None if sum_dtype is None else torch.empty(shape[-1], dtype=sum_dtype, device=device)
+    dense = empty(shape, dtype, device) if wants_dense else None
+    sums = None if sum_dtype is None else empty(shape[-1:], sum_dtype, device)
     if spec is None or not (rowwise or columnwise):
         return Outputs(dense, None, None, None, None, None, sums)
 
     rows, cols = round_up(math.prod(shape[:-1]), pad), round_up(shape[-1], pad)
-    data = torch.empty(rows, cols, dtype=spec.dtype, device=device) if rowwise else None
-    data_t = torch.empty(cols, rows, dtype=spec.dtype, device=device) if columnwise else None
+    data = empty((rows, cols), spec.dtype, device) if rowwise else None
+    data_t = empty((cols, rows), spec.dtype, device) if columnwise else None
     if spec.block == TENSOR:
-        scale = torch.empty(1, dtype=torch.float32, device=device) if keep_scale else None
-        return Outputs(dense, data, torch.empty(1, dtype=torch.float32, device=device), data_t, None, scale, sums)
+        scale = empty((1,), torch.float32, device) if keep_scale else None
+        return Outputs(dense, data, empty((1,), torch.float32, device), data_t, None, scale, sums)
     scale_inv = _empty_scales(spec, rows, cols, pad > 1, device) if rowwise else None
     scale_inv_t = _empty_scales(spec, cols, rows, pad > 1, device) if columnwise else None
     return Outputs(dense, data, scale_inv, data_t, scale_inv_t, None, sums)

@@ -1,79 +1,40 @@
 """Quantizers. Call one on a tensor, or hand it to the op that produces the tensor, which then casts as it stores."""
 
 import copy
-import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from te_norms.quantization.cast import cast
-from te_norms.quantization.formats import DType, fp8_torch_dtype
-from te_norms.quantization.outputs import Request
+from te_norms.quantization.formats import FNUZ_TWIN, DType, fp8_torch_dtype
+from te_norms.quantization.order import NO_CAST, Order, quantize_to
+from te_norms.quantization.slots import Slot
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, MX_BLOCK, ROW, TENSOR, Spec
-from te_norms.quantization.tensor import QuantizedTensor, anchor_and_parts, mark_constant
+from te_norms.quantization.tensor import QuantizedTensor
 from te_norms.runtime.checks import check_choice, check_dtype, check_input, check_same_device, refuse_unless_default
 from te_norms.runtime.device import capabilities
-from te_norms.runtime.ops import graph_entry
-from te_norms.runtime.options import at_trace_time, constants, decode, encode
-
-# A quantizer as it crosses into a graph: its spec, rowwise, columnwise, scale and amax.
-Order = tuple[str | None, bool, bool, Tensor | None, Tensor | None]
-NO_QUANTIZER: Order = (None, False, False, None, None)
-
-
-@functools.lru_cache(maxsize=1024)
-def request_for(spec_text: str | None, rowwise: bool, columnwise: bool, dtype: torch.dtype, dense: bool) -> Request:
-    return Request(dtype, dense or spec_text is None, decode(spec_text) if spec_text else None, rowwise, columnwise)
+from te_norms.runtime.options import at_trace_time
+from te_norms.runtime.released import upgraded
 
 
 @at_trace_time
-def _spec_text(*fields: Any) -> str:
-    return encode(Spec(*fields))
+def _computes_in_fnuz(device: torch.device) -> bool:
+    return capabilities(device).fnuz
 
 
-@at_trace_time
-def _in_device_format(spec_text: str, device: torch.device) -> str:
-    return encode(decode(spec_text).on(capabilities(device)))
-
-
-def order_for(quantizer: "Quantizer | None", x: Tensor) -> Order:
-    """Checks that `quantizer` can serve an op on `x`."""
+def order_for(quantizer: "Quantizer | Order | None", x: Tensor) -> Order:
+    """Checks that `quantizer` can serve an op on `x`. Our own modules pass the ops their order in its place."""
     if quantizer is None:
-        return NO_QUANTIZER
+        return NO_CAST
+    if isinstance(quantizer, Order):
+        return quantizer
     if not isinstance(quantizer, Quantizer):
         raise TypeError(f"quantizer must be a te_norms quantizer, got {type(quantizer).__name__}")
-    text = _in_device_format(quantizer._spec_text, x.device) if quantizer._device_format else quantizer._spec_text
-    return (text, quantizer.rowwise_usage, quantizer.columnwise_usage, *quantizer._scale_and_amax(x))
-
-
-def wrap_result(order: Order, results: tuple[Any, ...], has_dense: bool = False) -> Any:
-    """The tensor, or the QuantizedTensor, that begins with the five `anchor_and_parts` of a Function's results."""
-    return results[0] if order[0] is None else QuantizedTensor(order[0], results[0], results[1:5], has_dense)
-
-
-class _Quantize(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, order: Order, dtype: torch.dtype) -> tuple[Any, ...]:
-        out = cast(request_for(*order[:3], x.dtype, False), x, *order[3:])
-        results = anchor_and_parts(out, x.shape, dtype, x)
-        mark_constant(ctx, *results[1:])
-        ctx.set_materialize_grads(False)
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        return grad, None, None
-
-
-@graph_entry
-def _quantize(x: Tensor, order: Order, dtype: torch.dtype) -> tuple[Any, ...]:
-    return _Quantize.apply(x, order, dtype)
-
-
-def quantize_to(order: Order, x: Tensor, dtype: torch.dtype) -> QuantizedTensor:
-    return wrap_result(order, _quantize(x, order, dtype))
+    spec = quantizer._spec
+    if quantizer._device_format and _computes_in_fnuz(x.device):
+        spec = Spec(FNUZ_TWIN[spec.dtype], *spec[1:])
+    return Order(spec, quantizer.rowwise_usage, quantizer.columnwise_usage, 1, Slot(*quantizer._scale_and_amax(x)))
 
 
 def scale_rule(power_of_two: bool) -> str:
@@ -105,11 +66,13 @@ class Quantizer:
         columnwise: bool,
         amax_epsilon: float = 0.0,
     ) -> None:
-        fields = fp8_torch_dtype(fp8_dtype), block, rule, checked_epsilon(amax_epsilon)
-        self._spec_text = _spec_text(*constants(fields))
+        self._spec = Spec(fp8_torch_dtype(fp8_dtype), block, rule, checked_epsilon(amax_epsilon))
         self._device_format = isinstance(fp8_dtype, DType)
         self.rowwise_usage = self.columnwise_usage = True
         self.set_usage(rowwise=rowwise, columnwise=columnwise)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgraded(state))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED_AT_CONSTRUCTION:
@@ -143,7 +106,7 @@ class Quantizer:
         return None, None
 
     def __repr__(self) -> str:
-        spec = decode(self._spec_text)
+        spec = self._spec
         usages = f"rowwise={self.rowwise_usage}, columnwise={self.columnwise_usage}"
         return f"{type(self).__name__}({spec.dtype}, block={spec.block}, rule={spec.rule!r}, {usages})"
 

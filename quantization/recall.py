@@ -6,11 +6,19 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-_Value = TypeVar("_Value")
-NO_BACKWARD = -1
-NO_CHECKPOINT = (None, True)
+from te_norms.runtime.internals import (
+    NO_BACKWARD,
+    backward_id,
+    call_after_backward,
+    current_node,
+    forward_grad_enabled,
+    next_node_number,
+    number_of_node,
+    saved_tensor_hooks,
+)
 
-backward_id = torch._C._current_graph_task_id
+_Value = TypeVar("_Value")
+NO_CHECKPOINT = (None, True)
 
 
 def in_backward() -> bool:
@@ -19,12 +27,12 @@ def in_backward() -> bool:
 
 def may_see_backward() -> bool:
     """Whether gradients are on, or off only because a reentrant checkpoint is running its first forward."""
-    return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return torch.is_grad_enabled() or not (forward_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def checkpoint_region() -> tuple[Any, bool]:
     """Changes on entering a checkpoint: one kind sets saved-tensor hooks, and the other is an autograd Function."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True), torch._C._is_fwd_grad_enabled()
+    return saved_tensor_hooks(True), forward_grad_enabled()
 
 
 def _is_reentrant_checkpoint(node: Any) -> bool:
@@ -53,7 +61,7 @@ class ForwardMemory(Generic[_Value]):
         return ForwardMemory, ()
 
     def record(self, value: _Value) -> None:
-        now, spans = torch._C._autograd._get_sequence_nr(), self._spans
+        now, spans = next_node_number(), self._spans
         self._recomputing = None
         if spans and spans[-1].value == value:
             spans[-1].last = now
@@ -68,7 +76,7 @@ class ForwardMemory(Generic[_Value]):
 
     def recomputing_with(self, value: _Value) -> _Value:
         if self._recomputing is None:
-            torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+            call_after_backward(self._finish)
         if self._recomputing is None or self._recomputing[0] == backward_id():
             self._recomputing = backward_id(), value
         return value
@@ -78,10 +86,10 @@ class ForwardMemory(Generic[_Value]):
 
     def _search(self) -> _Value:
         spans = self._spans
-        node = torch._C._current_autograd_node() if len(spans) > 1 else None
+        node = current_node() if len(spans) > 1 else None
         if node is None:
             return spans[-1].value
-        number = node._sequence_nr()
+        number = number_of_node(node)
         if len(spans) == spans.maxlen and number < spans[0].first:
             raise RuntimeError(f"cannot recompute a forward whose recipe has since changed {len(spans)} times or more")
         # A saved tensor's node is made after the forward that it reruns; a reentrant checkpoint's node, before.

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from te_norms.quantization.formats import E4M3, E5M2, Format
 from te_norms.quantization.quantizers import block_of_dimension, checked_epsilon, scale_rule
-from te_norms.quantization.scheme import DelayedRule, Scheme, rule_key, scheme_text
+from te_norms.quantization.scheme import DelayedRule, Scheme, rule_key
 from te_norms.quantization.spec import MX_BLOCK, ROW, TENSOR, Spec
 from te_norms.runtime.checks import check_choice, check_size, refuse_unless_default
 from te_norms.runtime.options import constants
+from te_norms.runtime.released import upgraded
 
 _ALWAYS_UNSUPPORTED: dict[str, object] = {"fp8_dpa": False, "fp8_mha": False, "backward_override": None}
 
@@ -44,30 +45,30 @@ class Recipe:
     fp8_mha: bool = dataclasses.field(default=False, repr=False)
     backward_override: str | None = dataclasses.field(default=None, repr=False)
     if TYPE_CHECKING:  # derived from the fields
-        _text: ClassVar[str]
+        _scheme: ClassVar[Scheme]
         _rule: ClassVar[DelayedRule | None]
         _rule_key: ClassVar[str]  # empty without a rule
 
     def __post_init__(self) -> None:
         self._refuse(_ALWAYS_UNSUPPORTED)
-        scheme, rule = self._scheme(), self._delayed_rule()
+        scheme, rule = self._describe(), self._delayed_rule()
         object.__setattr__(self, "_rule", rule)
         object.__setattr__(self, "_rule_key", "" if rule is None else rule_key(*constants(rule)))
-        object.__setattr__(self, "_text", scheme_text(*constants(scheme)))
+        object.__setattr__(self, "_scheme", scheme)
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        self.__dict__.update(fields)
+        self.__dict__.update(upgraded(fields))
         self.__post_init__()  # a rule's key holds in one process only
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not hasattr(self, "_text"):
+        if not hasattr(self, "_scheme"):
             object.__setattr__(self, name, value)
             return
         dataclasses.replace(self, **{name: value})  # raises before anything has changed
         object.__setattr__(self, name, value)
         self.__post_init__()
 
-    def _scheme(self) -> Scheme:
+    def _describe(self) -> Scheme:
         raise NotImplementedError("Recipe is a base class: use one of its subclasses")
 
     def _delayed_rule(self) -> DelayedRule | None:
@@ -128,7 +129,7 @@ class DelayedScaling(Recipe):
     scaling_factor_compute_algo: Callable[[Tensor, Tensor, float, "DelayedScaling"], Tensor] | None = None
     reduce_amax: bool = True
 
-    def _scheme(self) -> Scheme:
+    def _describe(self) -> Scheme:
         x, weight, gradient = _dtypes(self.fp8_format)
         return Scheme(Spec(x), Spec(weight), Spec(gradient), (True, False, False), delayed=True)
 
@@ -204,7 +205,7 @@ class Float8CurrentScaling(_FromCurrentAmax):
     fp8_gemm_dgrad: MMParams = _FULL
     fp8_gemm_wgrad: MMParams = _FULL
 
-    def _scheme(self) -> Scheme:
+    def _describe(self) -> Scheme:
         gemms = self.fp8_gemm_fprop, self.fp8_gemm_dgrad, self.fp8_gemm_wgrad
         return self._scheme_of(self.fp8_format, (TENSOR,) * 3, self.use_power_2_scales, gemms)
 
@@ -219,7 +220,7 @@ class Float8RowwiseScaling(_FromCurrentAmax):
     fp8_gemm_dgrad: MMParams = _FULL
     fp8_gemm_wgrad: MMParams = _FULL
 
-    def _scheme(self) -> Scheme:
+    def _describe(self) -> Scheme:
         gemms = self.fp8_gemm_fprop, self.fp8_gemm_dgrad, self.fp8_gemm_wgrad
         return self._scheme_of(self.fp8_format, (ROW,) * 3, self.use_power_2_scales, gemms)
 
@@ -237,7 +238,7 @@ class Float8BlockScaling(_FromCurrentAmax):
     fp8_gemm_dgrad: MMParams = _FULL
     fp8_gemm_wgrad: MMParams = _FULL
 
-    def _scheme(self) -> Scheme:
+    def _describe(self) -> Scheme:
         _check_type("use_f32_scales", self.use_f32_scales, bool)
         self._refuse({"fp8_gemm_fprop": _FULL, "fp8_gemm_dgrad": _FULL, "fp8_gemm_wgrad": _FULL})
         dims = {
@@ -261,7 +262,7 @@ class MXFP8BlockScaling(Recipe):
     route: str = "folded"
     enable_2d_quantization: bool = dataclasses.field(default=False, repr=False)
 
-    def _scheme(self) -> Scheme:
+    def _describe(self) -> Scheme:
         self._refuse({"margin": 0, "enable_2d_quantization": False})
         check_choice("scale_rounding", self.scale_rounding, ("ceil", "floor"))
         check_choice("route", self.route, ("folded", "exact"))

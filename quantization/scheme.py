@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from te_norms.quantization.spec import Spec
-from te_norms.runtime.options import at_trace_time, encodable, encode
+from te_norms.runtime.options import at_trace_time
 
 
-@encodable
 class Scheme(NamedTuple):
     input: Spec
     weight: Spec
@@ -17,12 +16,6 @@ class Scheme(NamedTuple):
     fast_accumulation: tuple[bool, bool, bool] = (False, False, False)  # forward, input gradient, weight gradient
     delayed: bool = False
     exact: bool = False  # MXFP8 is never folded
-
-
-@at_trace_time
-def scheme_text(x: tuple[Any, ...], weight: tuple[Any, ...], gradient: tuple[Any, ...], *others: Any) -> str:
-    """The encoded scheme with these fields, its specs given as plain tuples."""
-    return encode(Scheme(Spec(*x), Spec(*weight), Spec(*gradient), *others))
 
 
 class DelayedRule(NamedTuple):

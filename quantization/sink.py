@@ -11,6 +11,7 @@ from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, TENSOR, WHOLE, Spec
 from te_norms.runtime.device import Capabilities
 from te_norms.runtime.shapes import round_up
+from te_norms.runtime.steps import zeros
 
 
 class Sink(NamedTuple):
@@ -149,6 +150,6 @@ def make_sink(
     if measures:
         whole = (full.block_rows, full.block_cols) == TENSOR
         size = 1 if whole else round_up(rows, full.pad) + round_up(cols, full.pad)
-        measured = torch.zeros(size, dtype=torch.float32, device=device)
+        measured = zeros(size, device)
     stride = cols if dense is None or dense.is_contiguous() else dense.stride(0)
     return Sink(dense, stride, data, scale_inv, data_t, scale_inv_t, scale_out, scale, amax, measured, partial_sums)

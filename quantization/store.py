@@ -123,6 +123,15 @@ def _store_rowwise(tile: tl.tensor, scale: tl.tensor, place: tl.tuple, sink: tl.
 
 
 @triton.jit
+def _store_transposed(
+    target: tl.tensor, codes: tl.tensor, first_row: tl.tensor, col: tl.tensor, col_end: tl.tensor, rows: tl.tensor
+) -> None:
+    row = first_row + tl.arange(0, codes.shape[0])
+    mask = (col < col_end)[:, None] & (row < rows)[None, :]
+    tl.store(target + col.to(tl.int64)[:, None] * rows + row[None, :], tl.trans(codes), mask)
+
+
+@triton.jit
 def _store_columnwise(tile: tl.tensor, scale: tl.tensor, place: tl.tuple, sink: tl.tuple, FORMAT: tl.constexpr) -> None:
     first_row, first_col, col_end, rows, _ = place
     col = first_col + tl.arange(0, tile.shape[1])
@@ -145,9 +154,12 @@ def _store_columnwise(tile: tl.tensor, scale: tl.tensor, place: tl.tuple, sink: 
         first_row, rows = first_row // PACK, tl.multiple_of(rows // PACK, 16 // PACK)
     else:
         codes, target = encode(scaled, FORMAT), sink.data_t
-    row = first_row + tl.arange(0, codes.shape[0])
-    mask = (col < col_end)[:, None] & (row < rows)[None, :]
-    tl.store(target + col.to(tl.int64)[:, None] * rows + row[None, :], tl.trans(codes), mask)
+    if FORMAT.pad % 16 == 0:
+        _store_transposed(target, codes, first_row, col, col_end, rows)
+    elif rows % 16 == 0:  # the row count is not compiled in, and wide stores need aligned rows
+        _store_transposed(target, codes, first_row, col, col_end, rows // 16 * 16)
+    else:
+        _store_transposed(target, codes, first_row, col, col_end, rows)
 
 
 @triton.jit

@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
 from torch import Tensor
 
 from te_norms.quantization.cast import recast
 from te_norms.quantization.outputs import Outputs, Request, Requested
 from te_norms.quantization.spec import Spec
 from te_norms.runtime.checks import check_dtype
+from te_norms.runtime.internals import register_container
 from te_norms.runtime.ops import graph_entry
-from te_norms.runtime.options import decode
+from te_norms.runtime.options import decode, encode
+from te_norms.runtime.released import upgraded
+from te_norms.runtime.shapes import reshaped
 
 Parts = tuple[Requested, Requested, Requested, Requested]  # data, scale_inv, data_t, scale_inv_t
 
@@ -39,7 +41,7 @@ class _Dequantize(torch.autograd.Function):
             values = recast(spec, request, data, scale_inv).dense
         else:
             values = recast(spec, request, data_t, scale_inv if scale_inv_t is None else scale_inv_t).dense.T
-        return torch.ops.aten._unsafe_view.default(values.contiguous(), anchor.shape)
+        return reshaped(values.contiguous(), anchor.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -47,8 +49,8 @@ class _Dequantize(torch.autograd.Function):
 
 
 @graph_entry
-def _dequantize(anchor: Tensor, spec_text: str, parts: Parts, dtype: torch.dtype) -> Tensor:
-    return _Dequantize.apply(anchor, decode(spec_text), parts, dtype)
+def _dequantize(anchor: Tensor, spec: Spec, parts: Parts, dtype: torch.dtype) -> Tensor:
+    return _Dequantize.apply(anchor, spec, parts, dtype)
 
 
 class QuantizedTensor:
@@ -58,8 +60,11 @@ class QuantizedTensor:
     if the quantizer left it out. `dtype` is the high-precision dtype that the data stands for.
     """
 
-    def __init__(self, spec_text: str, anchor: Tensor, parts: Parts, has_dense: bool = False) -> None:
-        self._spec_text, self._anchor, self._parts, self._has_dense = spec_text, anchor, parts, has_dense
+    def __init__(self, spec: Spec, anchor: Tensor, parts: Parts, has_dense: bool = False) -> None:
+        self._spec, self._anchor, self._parts, self._has_dense = spec, anchor, parts, has_dense
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgraded(state))
 
     @property
     def shape(self) -> torch.Size:
@@ -109,19 +114,20 @@ class QuantizedTensor:
         """The values that the FP8 data stands for. The gradient passes straight through the rounding."""
         dtype = dtype or self.dtype
         check_dtype("dtype", dtype)
-        return _dequantize(self._anchor, self._spec_text, self._parts, dtype)
+        return _dequantize(self._anchor, self._spec, self._parts, dtype)
 
     def detach(self) -> "QuantizedTensor":
-        return QuantizedTensor(self._spec_text, self._anchor.detach(), self._parts, self._has_dense)
+        return QuantizedTensor(self._spec, self._anchor.detach(), self._parts, self._has_dense)
 
     def __repr__(self) -> str:
-        spec = decode(self._spec_text)
+        spec = self._spec
         return f"QuantizedTensor({tuple(self.shape)}, dtype={self.dtype}, fp8_dtype={spec.dtype}, block={spec.block})"
 
 
-pytree.register_pytree_node(
+# The spec goes as text, because `torch.export` saves a container's context as JSON.
+register_container(
     QuantizedTensor,
-    lambda q: ([q._anchor, q._parts], (q._spec_text, q._has_dense)),
-    lambda children, context: QuantizedTensor(context[0], *children, context[1]),  # type: ignore[call-arg]
+    lambda q: ([q._anchor, q._parts], (encode(q._spec), q._has_dense)),
+    lambda children, context: QuantizedTensor(decode(context[0]), *children, context[1]),  # type: ignore[call-arg]
     serialized_type_name="te_norms.QuantizedTensor",
 )

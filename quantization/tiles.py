@@ -19,17 +19,33 @@ from te_norms.runtime.device import Capabilities
 from te_norms.runtime.launch import Launch
 from te_norms.runtime.reduce import sum_partials
 from te_norms.runtime.shapes import ceil_div, round_up
+from te_norms.runtime.steps import empty
 from te_norms.runtime.tuning import Tile, tile_for
 
 
 @triton.jit
-def locate_tile(cols: tl.tensor, FORMAT: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
-    """The first row and column of this program's tile, then all its rows and all its columns."""
-    index = program_index(FORMAT)
-    across = (padded(cols, TILE.pad) + (TILE.cols - 1)) // TILE.cols
-    first_row = (index // across).to(tl.int64) * TILE.rows
-    first_col = index % across * TILE.cols
+def tiles_across(cols: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    return (padded(cols, TILE.pad) + (TILE.cols - 1)) // TILE.cols
+
+
+@triton.jit
+def tile_corner(index: tl.tensor, cols: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """The first row and the first column of a tile."""
+    across = tiles_across(cols, TILE)
+    return (index // across).to(tl.int64) * TILE.rows, index % across * TILE.cols
+
+
+@triton.jit
+def tile_lanes(corner: tl.tuple, FORMAT: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """The first row and column of a tile, then all its rows and all its columns."""
+    first_row, first_col = corner
     return first_row, first_col, tile_rows(first_row, TILE.rows, FORMAT), first_col + tl.arange(0, TILE.cols)
+
+
+@triton.jit
+def locate_tile(cols: tl.tensor, FORMAT: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """`tile_lanes` of this program's tile."""
+    return tile_lanes(tile_corner(program_index(FORMAT), cols, TILE), FORMAT, TILE)
 
 
 @triton.jit
@@ -46,6 +62,26 @@ class TileGrid(NamedTuple):
     rows: int
     cols: int
     pad: int
+    strips: int = 0  # the programs that share a tile for each direction; 0 if one program does both
+    by_rows: Any = None  # the `TileGrid` of a strip that is cast along its rows
+    by_columns: Any = None
+
+
+class ByDirection(NamedTuple):
+    """Takes the place of a `StoreFormat` when tiles are split into strips."""
+
+    by_rows: StoreFormat
+    by_columns: StoreFormat
+
+
+class TilePass(NamedTuple):
+    launch: Launch
+    grid: TileGrid
+
+    def programs(self, rows: int, cols: int) -> int:
+        grid = self.grid
+        tiles = ceil_div(round_up(rows, grid.pad), grid.rows) * ceil_div(round_up(cols, grid.pad), grid.cols)
+        return tiles * 2 * grid.strips if grid.strips else tiles
 
 
 def pass_kind(formats: tuple[StoreFormat, ...]) -> str:
@@ -84,6 +120,20 @@ def _interleave(tile: Tile, formats: tuple[StoreFormat, ...]) -> int:
     return max(1, min(4, rows_per_thread))
 
 
+def _interleaved(tile: Tile, formats: tuple[StoreFormat, ...]) -> list[StoreFormat]:
+    return [fmt._replace(interleave=_interleave(tile, formats)) for fmt in formats]
+
+
+def _pass_constants(tile: Tile, formats: tuple[StoreFormat, ...], pad: int) -> tuple[list[Any], TileGrid]:
+    if not tile.strip:
+        return _interleaved(tile, formats), TileGrid(tile.rows, tile.cols, pad)
+    wide, tall = tile._replace(rows=tile.strip), tile._replace(cols=tile.strip)
+    by_rows = _interleaved(wide, tuple(fmt._replace(columnwise=False) for fmt in formats))
+    by_columns = _interleaved(tall, tuple(fmt.only(columnwise=fmt.columnwise) for fmt in formats))
+    strips = TileGrid(wide.rows, wide.cols, pad), TileGrid(tall.rows, tall.cols, pad)
+    return list(map(ByDirection, by_rows, by_columns)), TileGrid(*tile[:2], pad, tile.rows // tile.strip, *strips)
+
+
 class TilePlan:
     """The launches of one tile kernel that do all that some formats ask."""
 
@@ -97,27 +147,17 @@ class TilePlan:
     ) -> None:
         self.formats = formats
         self.measures = [fmt.measure for fmt in measuring]
-        self.pad = max(fmt.pad for fmt in formats)
-        passes = [formats]
-        if pass_kind(formats) == "both_128" and tile_for(family, "both_128").split:
-            passes = [
-                tuple(fmt._replace(columnwise=False) for fmt in formats),
-                tuple(fmt.only(columnwise=fmt.columnwise) for fmt in formats),
-            ]
+        all_formats = [formats]
         if any(self.measures):
             skippable = all(fmt.skippable for fmt in measuring if fmt.measure) and measuring[0].measure
-            passes.insert(0, tuple(fmt._replace(skippable=skippable) for fmt in measuring))
-        self.launches: list[tuple[Launch, int, int]] = []
-        for pass_formats in passes:
+            all_formats.insert(0, tuple(fmt._replace(skippable=skippable) for fmt in measuring))
+        self.passes: list[TilePass] = []
+        for pass_formats in all_formats:
             tile = _covering(tile_for(family, pass_kind(pass_formats)), pass_formats)
-            grid = TileGrid(tile.rows, tile.cols, self.pad)
+            constants, grid = _pass_constants(tile, pass_formats, max(fmt.pad for fmt in formats))
             registers = tile.registers if pass_formats[0].native_cast else None  # tuned for the short, native casts
-            interleaved = [fmt._replace(interleave=_interleave(tile, pass_formats)) for fmt in pass_formats]
-            self.launches.append(
-                (Launch(kernel, (*interleaved, grid, *options), tile.warps, registers), tile.rows, tile.cols)
-            )
-            if pass_formats[0].sums:
-                self.rows_per_sum = tile.rows
+            self.passes.append(TilePass(Launch(kernel, (*constants, grid, *options), tile.warps, registers), grid))
+        self.rows_per_sum = tile.strip or tile.rows
 
     @classmethod
     def of(
@@ -142,13 +182,12 @@ class TilePlan:
         """The sink of the first result."""
         partials = None
         if out.column_sums is not None:
-            partials = torch.empty(1, ceil_div(rows, self.rows_per_sum), cols, dtype=torch.float32, device=device)
+            partials = empty((1, ceil_div(rows, self.rows_per_sum), cols), torch.float32, device)
         return make_sink(self.formats[0], self.measures[0], out, rows, cols, scale, amax, partials, device)
 
     def launch(self, rows: int, grid_cols: int, device: torch.device, arguments: tuple[Any, ...]) -> None:
-        rows, grid_cols = round_up(rows, self.pad), round_up(grid_cols, self.pad)
-        for launch, height, width in self.launches:
-            launch(ceil_div(rows, height) * ceil_div(grid_cols, width), device, arguments)
+        for each in self.passes:
+            each.launch(each.programs(rows, grid_cols), device, arguments)
 
     def run(
         self,

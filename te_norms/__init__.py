@@ -13,15 +13,15 @@ from te_norms.gemm.availability import (
 )
 from te_norms.gemm.functional import scaled_matmul
 from te_norms.modules.binding import set_recipe, update_scales
-from te_norms.modules.comparison import compare
 from te_norms.modules.conversion import convert, revert
-from te_norms.modules.graphs import make_graphed_callables
 from te_norms.modules.linear import LayerNormLinear, Linear
 from te_norms.modules.mlp import LayerNormMLP
-from te_norms.modules.monitoring import monitor
 from te_norms.modules.norm import LayerNorm, RMSNorm
 from te_norms.modules.poly_norm import PolyNorm
-from te_norms.modules.recompute import checkpoint
+from te_norms.modules.tools.comparison import compare
+from te_norms.modules.tools.graphs import make_graphed_callables
+from te_norms.modules.tools.monitoring import monitor
+from te_norms.modules.tools.recompute import checkpoint
 from te_norms.norms.functional import layer_norm, rms_norm
 from te_norms.norms.inplace import fused_add_rms_norm_
 from te_norms.norms.poly.functional import poly_norm
@@ -38,7 +38,11 @@ from te_norms.quantization.quantizers import (
 from te_norms.quantization.recipes import get_default_recipe
 from te_norms.quantization.reference import swizzle as swizzle_scales
 from te_norms.quantization.tensor import QuantizedTensor
-from te_norms.runtime.device import SlowPathWarning, use_backend
+from te_norms.runtime.device import use_backend
+from te_norms.runtime.released import register_moved_modules
+from te_norms.runtime.slow_paths import SlowPathWarning
+
+__version__ = "0.2.0"
 
 __all__ = [
     "DType",
@@ -83,6 +87,8 @@ __all__ = [
     "update_scales",
     "use_backend",
 ]
+
+register_moved_modules()
 
 
 def __getattr__(name: str) -> ModuleType:

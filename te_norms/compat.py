@@ -44,7 +44,7 @@ def _check_destination(ln_out: _Output, quantizer: Quantizer | None, x: Tensor, 
     if ln_out.dtype != dtype:
         raise TypeError(f"ln_out is {ln_out.dtype}, but otype is {dtype}")
     if isinstance(ln_out, QuantizedTensor):
-        held = (ln_out._spec_text, ln_out.data is not None, ln_out.data_t is not None)
+        held = (ln_out._spec, ln_out.data is not None, ln_out.data_t is not None)
         if held != order_for(quantizer, x)[:3] or ln_out._has_dense:
             raise ValueError(f"ln_out is {ln_out}, which does not have the format and usages of {quantizer}")
 
@@ -97,7 +97,7 @@ def te_norm_fwd_triton(
     else:
         out, mu, rsigma = layer_norm(input_tensor, weight, bias, eps, **keywords)
     if from_fp32:
-        out = QuantizedTensor(out._spec_text, input_tensor.new_empty((), dtype=dtype).expand(out.shape), out._parts)
+        out = QuantizedTensor(out._spec, input_tensor.new_empty((), dtype=dtype).expand(out.shape), out._parts)
     return out if ln_out is None else _fill(ln_out, out), None if mu is None else mu.view(-1), rsigma.view(-1)
 
 

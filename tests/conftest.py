@@ -10,7 +10,7 @@ from hypothesis import settings
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if HAS_TRITON and not HAS_GPU:
-    from te_norms.testing.interpreter import enable_interpreter
+    from te_norms.runtime.interpreter import enable_interpreter
 
     enable_interpreter()
 torch.set_num_threads(1)  # the tensors are small, and the suite runs in several processes
@@ -50,6 +50,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_cached_graphs(request):
+    """Graphs of earlier tests would count towards the recompile limit."""
+    if request.path.parent.name in ("block", "compile", "quantization", "tools"):
+        torch.compiler.reset()
 
 
 @pytest.fixture(params=["torch", "kernels"])

@@ -12,10 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from te_norms.activations.functional import activate
 from te_norms.modules.conversion.families import ACTIVATION_CLASSES, MLPS, Family, qualified_name
-from te_norms.modules.conversion.leaves import OFFER, ConvertedLinear, ConvertedNorm, Offer, is_ordinary
-from te_norms.modules.conversion.swap import Swapped, forward_owner, is_unobserved
-from te_norms.modules.producers import Demand, activation_for, demand_of, scheme_in_force
+from te_norms.modules.conversion.leaves import ConvertedLinear, ConvertedNorm, is_ordinary
+from te_norms.modules.conversion.swap import Swapped, forward_owner
+from te_norms.quantization.order import NO_CAST, Order, attach, release_attached
+from te_norms.runtime.checks import check_input
+from te_norms.runtime.internals import is_unobserved
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past")
 
@@ -27,7 +30,7 @@ def base_layer(module: Any) -> Any:
     return module
 
 
-def _demand(parent: nn.Module, names: Sequence[str], device: torch.device) -> tuple[Demand | None, bool]:
+def _shared_order(parent: nn.Module, names: Sequence[str], device: torch.device) -> tuple[Order, bool]:
     """The cast that the children `names` share, and whether high precision is needed as well."""
     linears, dense, trains = [], False, False
     for name in names:
@@ -39,28 +42,18 @@ def _demand(parent: nn.Module, names: Sequence[str], device: torch.device) -> tu
             trains = trains or linear.weight.requires_grad
         else:
             dense = True
-    # An offer needs a version counter, which neither a graph nor inference mode keeps.
+    # FP8 that is attached to a tensor needs that tensor's version, which neither a graph nor inference mode keeps.
     if not linears or (dense and (torch.compiler.is_compiling() or torch.is_inference_mode_enabled())):
-        return None, dense
-    demand = demand_of(linears[0], device, trains)
+        return NO_CAST, dense
+    scheme = linears[0]._scheme() if linears[1:] else None
     for linear in linears[1:]:
-        if scheme_in_force(linear) != (None if demand is None else demand[0]):
-            return None, dense
-    return demand, dense
+        if (other := linear._scheme()) is not scheme and other != scheme:
+            return NO_CAST, dense
+    return linears[0]._input_order(device, trains), dense
 
 
-def _handed_over(result: Any, demand: Demand | None, dense: bool) -> Any:
-    if demand is None or not dense:
-        return result
-    tensor = result.high_precision
-    setattr(tensor, OFFER, Offer(demand[0], result._spec_text, result._parts, tensor._version))
-    return tensor
-
-
-def _withdraw_offer(result: Any) -> None:
-    """A wrapper may have saved the tensor for backward, which must not keep the FP8 copy alive."""
-    if not torch.compiler.is_compiling():
-        vars(result).pop(OFFER, None)
+def _handed_over(result: Any, order: Order, dense: bool) -> Any:
+    return attach(result) if dense and order.spec is not None else result
 
 
 def _applied(parent: nn.Module, name: str | None, x: Tensor) -> Tensor:
@@ -81,12 +74,14 @@ class ConvertedMLP(Swapped):
         activation = getattr(self, family.activation)
         fits = is_ordinary(hidden) and (up is None or up.dtype == hidden.dtype)
         if fits and type(activation) is self._activation_class and is_unobserved(activation):
-            demand, dense = _demand(self, (family.mlp_output,), hidden.device)
-            hidden = _handed_over(activation_for(demand, self._activation_name, hidden, up, dense), demand, dense)
+            order, dense = _shared_order(self, (family.mlp_output,), hidden.device)
+            check_input(hidden)
+            results = activate(hidden, up, None, self._activation_name, (), order, hidden.dtype, hidden.dtype, dense)
+            hidden = _handed_over(order.deliver(results, dense), order, dense)
         else:
             hidden = activation(hidden) if up is None else activation(hidden) * up
         out = getattr(self, family.mlp_output)(hidden)
-        _withdraw_offer(hidden)
+        release_attached(hidden)
         return _applied(self, family.mlp_dropout, out)
 
 
@@ -98,11 +93,11 @@ def _add_and_norm(
     if not (fits and isinstance(norm, ConvertedNorm) and is_unobserved(norm) and is_ordinary(norm.weight)):
         stream = stream if branch is None else stream + branch
         return norm(stream), stream
-    demand, dense = None, True
+    order, dense = NO_CAST, True
     if reader is not None and is_unobserved(reader):
-        demand, dense = _demand(reader, names, stream.device)
-    result, stream = norm.fused(stream, branch, demand, dense)
-    return _handed_over(result, demand, dense), stream
+        order, dense = _shared_order(reader, names, stream.device)
+    result, stream = norm.fused(stream, branch, order, dense)
+    return _handed_over(result, order, dense), stream
 
 
 def stock_attention_class(layer: nn.Module, family: Family) -> type | None:
@@ -149,12 +144,12 @@ class LayerForward:
         reader: Any = attention if type(attention) is self.attention_class else None
         x, stream = _add_and_norm(getattr(layer, family.attention_norm), stream, None, reader, family.attention_inputs)
         branch = (attention(hidden_states=x, **kwargs) if family.attention_by_keyword else attention(x, **kwargs))[0]
-        _withdraw_offer(x)
+        release_attached(x)
         branch = _applied(layer, family.after_attention, branch)
 
         parallel = family.parallel_flag is not None and getattr(layer, family.parallel_flag)
         norm, reader = getattr(layer, family.mlp_norm), mlp if isinstance(mlp, ConvertedMLP) else None
         x, stream = _add_and_norm(norm, stream, None if parallel else branch, reader, family.mlp_inputs)
         out = _applied(layer, family.after_mlp, mlp(x))
-        _withdraw_offer(x)
+        release_attached(x)
         return out + branch + stream if parallel else stream + out

@@ -1,32 +1,25 @@
 """What a linear layer and a norm become."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from te_norms.modules.base import FP8Module, compute_dtype
+from te_norms.modules.base import FP8Module, compute_dtype, is_under_autocast
+from te_norms.modules.block.layer import Layer
+from te_norms.modules.block.tensors import Inputs
 from te_norms.modules.conversion.families import LINEARS, NORMS, RMS_NORM, qualified_name
 from te_norms.modules.conversion.swap import Swapped
-from te_norms.modules.producers import Demand, norm_for, scheme_in_force
 from te_norms.modules.recipe_holder import HOLDERS
-from te_norms.norms.functional import layer_norm, rms_norm
-from te_norms.norms.types import NormOptions
-from te_norms.quantization.tensor import Parts, QuantizedTensor
-from te_norms.runtime.checks import FLOAT_DTYPES, check_eps
-from te_norms.runtime.device import warn_once
-from te_norms.runtime.options import at_trace_time, encode
-
-OFFER = "_te_norms_offer"
-
-
-class Offer(NamedTuple):
-    """The FP8 copy of a tensor. It rides on that tensor, through wrappers and hooks that know nothing of it."""
-
-    scheme_text: str
-    spec_text: str
-    parts: Parts
-    version: int  # of the tensor; a hook may change it in place
+from te_norms.norms.functional import NormCall, layer_norm, normalize, rms_norm
+from te_norms.norms.stage import check_norm_arguments, sum_dtype_of
+from te_norms.quantization.order import Order, attached_to
+from te_norms.quantization.tensor import QuantizedTensor
+from te_norms.runtime.checks import FLOAT_DTYPES, check_eps, check_input
+from te_norms.runtime.internals import has_kernel_for
+from te_norms.runtime.options import at_trace_time
+from te_norms.runtime.released import upgraded_module
+from te_norms.runtime.slow_paths import warn_once
 
 
 def is_ordinary(tensor: Tensor | None) -> bool:
@@ -63,13 +56,12 @@ class ConvertedLinear(Swapped, FP8Module):
     def _saves_scaling_state(self) -> bool:
         return False  # a checkpoint must load where te_norms is absent
 
-    def _offered(self, x: Tensor) -> QuantizedTensor | None:
-        offer = None if torch.compiler.is_compiling() else getattr(x, OFFER, None)
-        if offer is None or offer.version != x._version or offer.scheme_text != scheme_in_force(self):
+    def _ready_input(self, x: Tensor) -> QuantizedTensor | None:
+        """The FP8 copy that `x` carries, if this layer would have ordered the same."""
+        attached = None if torch.compiler.is_compiling() else attached_to(x)
+        if attached is None or not self._input_order(x.device, self.weight.requires_grad).is_met_by(attached):
             return None
-        if offer.parts[2] is None and self.weight.requires_grad and torch.is_grad_enabled():
-            return None
-        return QuantizedTensor(offer.spec_text, x, offer.parts, True)
+        return attached
 
     def forward(self, input: Tensor | QuantizedTensor) -> Tensor:
         weight = self.weight
@@ -77,12 +69,12 @@ class ConvertedLinear(Swapped, FP8Module):
         if isinstance(input, QuantizedTensor):
             x, quantized = input._anchor, input
         elif is_ordinary(input) and is_ordinary(weight):
-            x, quantized = input, self._offered(input)
+            x, quantized = input, self._ready_input(input)
         else:
             _warn_of_stock_forward()
             return self._original.forward(self, input)
-        tensors = (x, None, None, None, weight.T if self._transposed else weight, self.bias, None, None)
-        return self._run(tensors, None, False, quantized)[0]
+        layer = Layer(weight.T if self._transposed else weight, self.bias)
+        return self._run(Inputs(x, (layer,)), quantized=quantized).output
 
 
 @at_trace_time
@@ -90,7 +82,7 @@ def _autocast_widens(centered: bool, device_type: str) -> bool:
     """Whether `torch.autocast` runs torch's own norm in fp32 there. That depends on the version."""
     key = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU", "mps": "AutocastMPS"}.get(device_type)
     name = "aten::layer_norm" if centered else "aten::rms_norm"
-    return key is not None and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+    return key is not None and has_kernel_for(name, key)
 
 
 class ConvertedNorm(Swapped):
@@ -99,28 +91,20 @@ class ConvertedNorm(Swapped):
     def _adopt(self) -> None:
         name = qualified_name(self._original)
         self._style, self._from_torch = NORMS[name], name.startswith("torch.")
-        self._options_text = self._options()
+        check_eps(self._eps())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(upgraded_module(state))
 
     def _eps(self) -> float:
         eps = getattr(self, self._style.eps)
         return torch.finfo(torch.float32).eps if eps is None and self._style == RMS_NORM else eps
 
-    def _options(self) -> str:
-        check_eps(self._eps())
-        centered, _, weight_offset, casting_mode = self._style
-        return encode(NormOptions(centered, float(self._eps()), weight_offset, casting_mode))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if "_options_text" in self.__dict__ and name == self._style.eps:
-            self._options_text = self._options()
-
     def _out_dtype(self, dtype: torch.dtype, x: Tensor) -> torch.dtype:
         """The dtype that the original gives for an input like `x`, of `dtype`."""
         if self._style.casting_mode == "llama":
             return dtype if self.weight is None or self.weight.dtype == dtype else torch.float32
-        autocast = torch._C._is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
-        widens = autocast and self._from_torch and _autocast_widens(self._style.centered, x.device.type)
+        widens = is_under_autocast(x) and self._from_torch and _autocast_widens(self._style.centered, x.device.type)
         return torch.float32 if widens else dtype
 
     def forward(self, x: Tensor) -> Tensor:
@@ -138,11 +122,19 @@ class ConvertedNorm(Swapped):
             return layer_norm(x, weight, self.bias, self._eps(), **options)  # type: ignore[arg-type]
         return rms_norm(x, weight, self._eps(), **options)
 
-    def fused(self, stream: Tensor, branch: Tensor | None, demand: Demand | None, dense: bool) -> tuple[Any, Tensor]:
+    def fused(self, stream: Tensor, branch: Tensor | None, order: Order, dense: bool) -> tuple[Any, Tensor]:
         """The norm of `stream + branch` for linear layers, and that sum. `dense` says that others read it too."""
         mixed = branch is not None and branch.dtype != stream.dtype
         dtype = self._out_dtype(torch.float32 if mixed else stream.dtype, stream)
         if not dense and compute_dtype(stream) != stream.dtype:
             dtype = compute_dtype(stream)  # torch.autocast would round it on its way into the GEMM
-        bias: Any = self.bias if self._style.centered else None
-        return norm_for(demand, self._options_text, stream, branch, self.weight, bias, dtype, dense)
+        style, sum_dtype = self._style, sum_dtype_of(stream, branch)
+        bias: Any = self.bias if style.centered else None
+        check_input(stream)
+        check_norm_arguments(stream, branch, self.weight, bias)
+        call = NormCall(
+            style.centered, float(self._eps()), style.weight_offset, style.casting_mode, sum_dtype or stream.dtype,
+            dtype, sum_dtype, keep_dense=dense and order.spec is not None, return_residual=True,
+        )  # fmt: skip
+        results = normalize(stream, branch, self.weight, bias, call, order)
+        return order.deliver(results, dense), results[-1]

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from te_norms.modules.inspection import table
+from te_norms.modules.tools.inspection import table
 
 FUSED, CAST, SWAPPED, LEFT = "fused", "cast", "swapped", "left alone"
 

@@ -5,7 +5,6 @@ import inspect
 from typing import Any, ClassVar
 
 from torch import nn
-from torch.nn.modules import module as torch_module
 
 
 class Swapped(nn.Module):
@@ -72,21 +71,3 @@ def forward_owner(module: nn.Module) -> str | None:
         if getattr(forward, "__module__", None) == cls.__module__:
             return None
     return str(getattr(forward, "__module__", "other code")).partition(".")[0]
-
-
-def is_unobserved(module: nn.Module) -> bool:
-    """Whether a call goes straight to its class's forward, so that nothing else sees its arguments or its result."""
-    if (
-        module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_backward_pre_hooks
-        or torch_module._global_backward_hooks
-    ):
-        return False
-    # transformers leaves a hook on attention that only collects results.
-    hooks = module._forward_hooks
-    return not hooks or all([getattr(hook, "__name__", "") == "output_capturing_hook" for hook in hooks.values()])

@@ -8,14 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from te_norms.activations.functional import activate, check_activation_arguments
+from te_norms.activations.types import ACTIVATIONS
 from te_norms.modules import parameters
-from te_norms.modules.base import FP8Module
+from te_norms.modules.base import FP8Module, compute_dtype
+from te_norms.modules.block.layer import Layer
+from te_norms.modules.block.plan import Structure
+from te_norms.modules.block.tensors import Inputs
+from te_norms.modules.fusible.activations import ActivationOp
 from te_norms.modules.fusible.basic import Bias
-from te_norms.modules.fusible.operands import layout_behind
 from te_norms.modules.parameters import Device
 from te_norms.modules.state_dict import KEY
+from te_norms.norms.types import NormOptions
 from te_norms.quantization.tensor import QuantizedTensor
-from te_norms.runtime.checks import check_input, check_size, refuse_unless_default
+from te_norms.runtime.checks import check_eps, check_input, check_size, refuse_unless_default
 
 _UNSUPPORTED: dict[str, object] = {
     "tensor_parallel_mode": None,
@@ -86,16 +92,36 @@ class Linear(FP8Module):
 
     def forward(self, input: Tensor | QuantizedTensor) -> Tensor:
         x, quantized = (input._anchor, input) if isinstance(input, QuantizedTensor) else (input, None)
-        return self._run((x, None, None, None, self.weight, self.bias, None, None), quantized=quantized)[0]
+        return self._run(Inputs(x, (Layer(self.weight, self.bias),)), quantized=quantized).output
 
     def _behind_norm(self, norm: Any, x: Tensor, residual: Tensor | None, return_input: bool) -> tuple[Tensor, Any]:
         """The output and the residual stream, as `LayerNormLinear` computes them."""
         check_input(x)
         if x.shape[-1:] != norm.normalized_shape:
             raise ValueError(f"the input has shape {tuple(x.shape)}, and the norm is over {norm.normalized_shape}")
-        tensors = (x, residual, norm.weight, norm.bias, self.weight, self.bias, None, None)
-        out, _, stream = self._run(tensors, return_input=return_input, layout_text=layout_behind(norm))
-        return out, stream
+        check_eps(norm.eps)
+        options = NormOptions(norm._centered, float(norm.eps), float(norm.zero_centered_gamma))
+        inputs = Inputs(x, (Layer(self.weight, self.bias),), residual, norm.weight, norm.bias)
+        results = self._run(inputs, return_input=return_input, structure=Structure(options, sm_margin=norm._sm_margin))
+        return results.output, results.stream
+
+    def _behind_activation(self, op: ActivationOp, x: Tensor, bias: Tensor | None) -> Tensor:
+        """The output, with the activation's kernel casting this layer's input."""
+        weight, act = self.weight, ACTIVATIONS[op._name]
+        order = self._input_order(weight.device, weight.requires_grad)
+        if order.spec is None:
+            return self.forward(op.forward(x, bias=bias))
+        check_input(x)
+        check_activation_arguments(act.gated, op._name, x, None, bias)
+        if x.shape[-1] != weight.shape[1] * (1 + act.gated) or x.device != weight.device:
+            raise ValueError(
+                f"{op._name!r} of an input of shape {tuple(x.shape)} on {x.device} cannot feed "
+                f"a weight of shape {tuple(weight.shape)} on {weight.device}"
+            )
+        dtype = compute_dtype(x)
+        rounding = dtype if order.scaling is None else torch.float32  # as in `LayerNormMLP`
+        results = activate(x, None, bias, op._name, tuple(op._arguments().items()), order, dtype, rounding, False)
+        return self.forward(order.deliver(results))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -10,9 +10,9 @@ from te_norms.modules.base import FP8Module
 from te_norms.modules.fusible.activations import ActivationOp
 from te_norms.modules.fusible.basic import AddExtraInput, Bias, MakeExtraOutput, dense
 from te_norms.modules.fusible.linear import Linear
-from te_norms.modules.fusible.operands import activation_into
 from te_norms.modules.fusible.quantize import Quantize
 from te_norms.modules.norm import LayerNorm, RMSNorm
+from te_norms.runtime.internals import is_unobserved
 from te_norms.runtime.options import at_trace_time
 
 # By exact type: a subclass may have another forward.
@@ -40,8 +40,7 @@ _GROUPS = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _PAT
 
 def letter_of(op: Any) -> str:
     letter = _LETTERS.get(type(op), _ALONE)
-    hooked = op._forward_hooks or op._forward_pre_hooks or op._backward_hooks or op._backward_pre_hooks
-    if hooked or "forward" in op.__dict__:  # fusing would bypass these
+    if not is_unobserved(op):  # fusing would bypass its hooks
         return _ALONE
     if letter == "N" and len(op.normalized_shape) > 1:
         return "D"
@@ -67,7 +66,7 @@ def _run_norm(ops: dict[str, Any], x: Any, inputs: list[Any], outputs: list[Any]
     if "L" in ops:
         y, stream = ops["L"]._behind_norm(norm, x, residual, emits)
     else:
-        quantizer = ops["Q"]._quantizer(x.device) if "Q" in ops else None
+        quantizer = ops["Q"]._order(x.device) if "Q" in ops else None
         result = norm.forward(x, residual=residual, return_residual=emits, quantizer=quantizer)
         y, stream = result if emits or residual is not None else (result, None)
     if emits:
@@ -78,8 +77,8 @@ def _run_norm(ops: dict[str, Any], x: Any, inputs: list[Any], outputs: list[Any]
 def _run_activation(ops: dict[str, Any], x: Any) -> Any:
     bias = ops["B"].bias if "B" in ops else None
     if "L" in ops:
-        return ops["L"].forward(activation_into(ops["L"], ops["F"], dense(x), bias))
-    return ops["F"].forward(x, bias=bias, quantizer=ops["Q"]._quantizer(x.device) if "Q" in ops else None)
+        return ops["L"]._behind_activation(ops["F"], dense(x), bias)
+    return ops["F"].forward(x, bias=bias, quantizer=ops["Q"]._order(x.device) if "Q" in ops else None)
 
 
 def _run_alone(op: nn.Module, x: Any, inputs: list[Any], outputs: list[Any]) -> Any:

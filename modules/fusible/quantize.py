@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_norms.gemm.stage import operand_specs, rounded_through
-from te_norms.modules.base import FP8Module, output_spec
-from te_norms.modules.producers import scheme_in_force
+from te_norms.gemm.stage import decoded, operand_specs, rounding_request
+from te_norms.modules.base import FP8Module
+from te_norms.modules.recipe_holder import output_order
 from te_norms.quantization.autocast import Settings
-from te_norms.quantization.quantizers import Quantizer
+from te_norms.quantization.cast import cast
+from te_norms.quantization.order import Order, quantize_to
+from te_norms.quantization.scheme import Scheme
 from te_norms.quantization.spec import Spec
 from te_norms.quantization.tensor import QuantizedTensor
 from te_norms.runtime.checks import check_input
 from te_norms.runtime.device import capabilities
 from te_norms.runtime.ops import graph_entry, refuse_double_backward
-from te_norms.runtime.options import decode
-from te_norms.runtime.shapes import as_matrix
 
 
 class _RoundGradient(torch.autograd.Function):
@@ -28,18 +28,13 @@ class _RoundGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         refuse_double_backward()
-        return rounded_through(ctx.spec, as_matrix(grad)).view(grad.shape), None
+        request = rounding_request(ctx.spec, grad.dtype)
+        return decoded(request, cast(request, grad, None, None)).view(grad.shape), None
 
 
 @graph_entry
-def _round_gradient(x: Tensor, scheme_text: str) -> Tensor:
-    return _RoundGradient.apply(x, operand_specs(decode(scheme_text), capabilities(x.device))[2])
-
-
-class _RecipeQuantizer(Quantizer):
-    def __init__(self, spec_text: str, columnwise: bool) -> None:
-        self._spec_text, self._device_format = spec_text, False
-        self.rowwise_usage, self.columnwise_usage = True, columnwise
+def _round_gradient(x: Tensor, scheme: Scheme) -> Tensor:
+    return _RoundGradient.apply(x, operand_specs(scheme, capabilities(x.device))[2])
 
 
 class Quantize(FP8Module):
@@ -62,22 +57,20 @@ class Quantize(FP8Module):
     def _weights(self) -> tuple[Tensor | None, ...]:
         return ()
 
-    def _quantizer(self, device: torch.device) -> Quantizer | None:
-        scheme_text = scheme_in_force(self)
-        if scheme_text is None or not self.quantize_forward:
-            return None
-        return _RecipeQuantizer(output_spec(scheme_text, device), torch.is_grad_enabled())
+    def _order(self, device: torch.device) -> Order | None:
+        scheme = self._scheme()
+        return output_order(scheme, device) if scheme is not None and self.quantize_forward else None
 
     def forward(self, input: Tensor | QuantizedTensor) -> Any:
         x = input._anchor if isinstance(input, QuantizedTensor) else input
         check_input(x)
-        scheme_text = scheme_in_force(self)
-        if scheme_text is not None and self.quantize_backward:
-            x = _round_gradient(x, scheme_text)
+        scheme = self._scheme()
+        if scheme is not None and self.quantize_backward:
+            x = _round_gradient(x, scheme)
         if isinstance(input, QuantizedTensor):
-            return QuantizedTensor(input._spec_text, x, input._parts, input._has_dense)
-        quantizer = self._quantizer(x.device)
-        return x if quantizer is None else quantizer(x)
+            return QuantizedTensor(input._spec, x, input._parts, input._has_dense)
+        order = self._order(x.device)
+        return x if order is None else quantize_to(order, x, x.dtype)
 
     def extra_repr(self) -> str:
         return f"forward={self.quantize_forward}, backward={self.quantize_backward}"

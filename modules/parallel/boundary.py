@@ -4,12 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
+from te_norms.modules.block.layer import Layer
+from te_norms.modules.block.tensors import Inputs, Results
 from te_norms.modules.parallel import functions
 from te_norms.modules.parallel.sharding import Sharding, share_of
 from te_norms.quantization.tensor import QuantizedTensor
 from te_norms.runtime.checks import check_float_tensor
 from te_norms.runtime.dtensor import is_dtensor
-from te_norms.runtime.options import encode
+from te_norms.runtime.released import upgraded
 
 
 def local(parameter: Any) -> Any:
@@ -22,11 +24,14 @@ class Boundary:
     returns_dtensors = False
 
     def __init__(self, sharding: Sharding) -> None:
-        self.sharding, self.text = sharding, encode(sharding)
+        self.sharding = sharding
         # Copies of its fields, which Dynamo can read.
         self.size, self.column, self.row = sharding.size, sharding.column, sharding.row
         self.sequence_dim, self.has_group = sharding.sequence_dim, sharding.group is not None
         self.pairs_halves = sharding.pairs_halves
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgraded(state))
 
     def _local_input(self, x: Any) -> Any:
         return x
@@ -35,7 +40,7 @@ class Boundary:
         return tensor
 
     def _gathered(self, norm_output: Tensor) -> Any:
-        return functions.gather_tokens(norm_output, self.text)
+        return functions.gather_tokens(norm_output, self.sharding)
 
     def _check(self, x: Tensor) -> None:
         if not self.has_group:
@@ -54,41 +59,41 @@ class Boundary:
     def _on_own_tokens(self, parameter: Tensor | None) -> Tensor | None:
         if parameter is None or self.sequence_dim is None:
             return parameter
-        return functions.with_summed_gradient(parameter, self.text)
+        return functions.with_summed_gradient(parameter, self.sharding)
 
-    def local_tensors(self, tensors: tuple[Any, ...], quantized: QuantizedTensor | None) -> tuple[Any, Any]:
+    def local_inputs(self, inputs: Inputs, quantized: QuantizedTensor | None) -> tuple[Inputs, Any]:
         """This rank's shards of a block's tensors. It communicates only to redistribute a DTensor input."""
-        x, residual = self._local_input(tensors[0]), self._local_input(tensors[1])
+        x, residual = self._local_input(inputs.x), self._local_input(inputs.residual)
         self._check(x)
         if quantized is not None and self.column and self.sequence_dim is not None:
             x, quantized = quantized.dequantize(), None  # its scales may be this rank's alone
-        return (x, residual, *[local(parameter) for parameter in tensors[2:]]), quantized
+        layers = [Layer(local(layer.weight), local(layer.bias), None, layer.parts) for layer in inputs.layers]
+        return Inputs(x, tuple(layers), residual, local(inputs.norm_weight), local(inputs.norm_bias)), quantized
 
-    def enter(self, tensors: tuple[Any, ...], weight_parts: tuple[Tensor, ...]) -> tuple[Any, Any, Tensor | None]:
-        """From checked local tensors to the block's: also its `weight_parts`, and a bias to add after the sum."""
-        x, residual, norm_weight, norm_bias, weight1, bias1, weight2, bias2 = tensors
+    def _with_paired_halves(self, layer: Layer) -> Layer:
+        weight = functions.with_paired_halves(layer.weight, self.sharding)
+        bias = None if layer.bias is None else functions.with_paired_halves(layer.bias, self.sharding)
+        return Layer(weight, bias, None, (layer.weight,))
+
+    def enter(self, inputs: Inputs) -> tuple[Inputs, Tensor | None]:
+        """From checked local inputs to the block's, and a bias to add once the ranks' products are summed."""
+        layers, late_bias = list(inputs.layers), None
         if self.pairs_halves:
-            weight_parts, weight1 = (weight1,), functions.with_paired_halves(weight1, self.text)
-            bias1 = None if bias1 is None else functions.with_paired_halves(bias1, self.text)
-        late_bias = None
-        if self.row and weight2 is None:
-            late_bias, bias1 = bias1, None
-        elif self.row:
-            late_bias, bias2 = bias2, None
-        norm = self._on_own_tokens(norm_weight), self._on_own_tokens(norm_bias)
-        return (x, residual, *norm, weight1, bias1, weight2, bias2), weight_parts, late_bias
+            layers[0] = self._with_paired_halves(layers[0])
+        if self.row:
+            late_bias, layers[-1] = layers[-1].bias, layers[-1]._replace(bias=None)
+        norm = self._on_own_tokens(inputs.norm_weight), self._on_own_tokens(inputs.norm_bias)
+        return Inputs(inputs.x, tuple(layers), inputs.residual, *norm), late_bias
 
-    def leave(
-        self, results: tuple[Any, ...], late_bias: Tensor | None, gather_norm_output: bool
-    ) -> tuple[Any, Tensor | None, Tensor | None]:
+    def leave(self, results: Results, late_bias: Tensor | None, gather_norm_output: bool) -> Results:
         out, norm_output, stream = results
         if self.row:
-            out = functions.sum_outputs(out, late_bias, self.text)
+            out = functions.sum_outputs(out, late_bias, self.sharding)
         if norm_output is not None and gather_norm_output and self.sequence_dim is not None:
             norm_output = self._gathered(norm_output)
         elif norm_output is not None:
             norm_output = self._result(norm_output)
-        return self._result(out, not self.row), norm_output, None if stream is None else self._result(stream)
+        return Results(self._result(out, not self.row), norm_output, None if stream is None else self._result(stream))
 
     def returned_bias(self, bias: Tensor) -> Any:
         """For `return_bias=True`: ready to be added to the output."""

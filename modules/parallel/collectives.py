@@ -10,25 +10,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from te_norms.modules.parallel.sharding import Sharding
-from te_norms.runtime.ops import dispatch_modes
+from te_norms.runtime.internals import dispatch_mode_count, process_group_named, traced_collective
 
 
 def group_of(sharding: Sharding) -> Any:
-    return dist.distributed_c10d._resolve_process_group(sharding.group)  # type: ignore[arg-type]
-
-
-def _traced(name: str, *arguments: Any) -> Tensor:
-    import torch.distributed._functional_collectives  # registers the fake implementations
-
-    ops = torch.ops._c10d_functional
-    return ops.wait_tensor(getattr(ops, name)(*arguments))
+    return process_group_named(sharding.group)
 
 
 def all_reduce(x: Tensor, sharding: Sharding, reduction: str = "sum") -> Tensor:
     """May overwrite `x`."""
     x = x.contiguous()
-    if dispatch_modes():
-        return _traced("all_reduce", x, reduction, sharding.group)
+    if dispatch_mode_count():
+        return traced_collective("all_reduce", x, reduction, sharding.group)
     dist.all_reduce(x, getattr(dist.ReduceOp, reduction.upper()), group_of(sharding))
     return x
 
@@ -37,8 +30,8 @@ def all_gather(x: Tensor, dim: int, sharding: Sharding) -> Tensor:
     if x.element_size() == 1 and x.dtype != torch.uint8:  # gloo knows no FP8
         return all_gather(x.view(torch.uint8), dim, sharding).view(x.dtype)
     x = x.contiguous()
-    if dispatch_modes():
-        out = _traced("all_gather_into_tensor", x, sharding.size, sharding.group)
+    if dispatch_mode_count():
+        out = traced_collective("all_gather_into_tensor", x, sharding.size, sharding.group)
     else:
         out = x.new_empty((x.shape[0] * sharding.size, *x.shape[1:]))
         gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # its name since torch 2.13
@@ -50,8 +43,8 @@ def reduce_scatter(x: Tensor, dim: int, sharding: Sharding) -> Tensor:
     if dim != 0:
         x = x.unflatten(dim, (sharding.size, x.shape[dim] // sharding.size)).movedim(dim, 0).flatten(0, 1)
     x = x.contiguous()
-    if dispatch_modes():
-        return _traced("reduce_scatter_tensor", x, "sum", sharding.size, sharding.group)
+    if dispatch_mode_count():
+        return traced_collective("reduce_scatter_tensor", x, "sum", sharding.size, sharding.group)
     out = x.new_empty((x.shape[0] // sharding.size, *x.shape[1:]))
     scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
     scatter(out, x, group=group_of(sharding))
@@ -63,8 +56,8 @@ def trade_halves(x: Tensor, destinations: tuple[int, int], sources: tuple[int, i
     half = x.shape[0] // 2
     sent, received = ([half * ends.count(rank) for rank in range(sharding.size)] for ends in (destinations, sources))
     x = x.roll(half, 0) if destinations[0] > destinations[1] else x.contiguous()  # all-to-all goes in rank order
-    if dispatch_modes():
-        out = _traced("all_to_all_single", x, received, sent, sharding.group)
+    if dispatch_mode_count():
+        out = traced_collective("all_to_all_single", x, received, sent, sharding.group)
     else:
         out = torch.empty_like(x)
         dist.all_to_all_single(out, x, received, sent, group_of(sharding))

@@ -10,8 +10,8 @@ from te_norms.modules.parallel.collectives import all_gather, all_reduce, reduce
 from te_norms.modules.parallel.sharding import Sharding
 from te_norms.quantization import reference
 from te_norms.quantization.cast import cast
-from te_norms.quantization.delayed import Slot
 from te_norms.quantization.outputs import Outputs, Request
+from te_norms.quantization.slots import Slot
 from te_norms.quantization.spec import TENSOR, WHOLE, Spec
 
 
@@ -79,12 +79,7 @@ def gather_operand(sharding: Sharding, request: Request, x: Tensor, slot: Slot) 
     return regather_operand(sharding, request, x, slot)
 
 
-def with_gathered_shape(sharding: Sharding, matrix: Tensor, x: Tensor) -> Tensor:
-    """`runtime.shapes.with_leading_shape`, for a `matrix` with a row for every rank's tokens."""
-    return torch.ops.aten._unsafe_view.default(matrix, (*sharding.gathered(x.shape[:-1]), matrix.shape[1]))
-
-
-def reduce_input_gradient(sharding: Sharding, partial: Tensor, input_shape: torch.Size) -> Tensor:
+def reduce_input_gradient(sharding: Sharding, partial: Tensor, input_shape: tuple[int, ...]) -> Tensor:
     """The sum of the ranks' parts of the input's gradient, for this rank's tokens, as a matrix."""
     if sharding.sequence_dim is None:
         return all_reduce(partial, sharding)

@@ -1,4 +1,4 @@
-"""The differentiable collectives around a block. Each takes its `Sharding` as text, so that it can enter a graph."""
+"""The differentiable collectives around a block."""
 
 from typing import Any
 
@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from te_norms.modules.parallel import collectives
+from te_norms.modules.parallel.sharding import Sharding
 from te_norms.runtime.ops import graph_entry
-from te_norms.runtime.options import decode
 
 
 class _SumGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, sharding: Any) -> Tensor:
+    def forward(ctx: Any, parameter: Tensor, sharding: Sharding) -> Tensor:
         ctx.sharding = sharding
         return parameter.view_as(parameter)
 
@@ -23,7 +23,7 @@ class _SumGradient(torch.autograd.Function):
 
 class _SumOutputs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, partial: Tensor, bias: Tensor | None, sharding: Any) -> Tensor:
+    def forward(ctx: Any, partial: Tensor, bias: Tensor | None, sharding: Sharding) -> Tensor:
         ctx.sharding, ctx.bias_dtype = sharding, None if bias is None else bias.dtype
         if sharding.sequence_dim is None:
             out = collectives.all_reduce(partial, sharding)
@@ -56,7 +56,7 @@ class _GatherTokens(torch.autograd.Function):
 
 class _PairHalves(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, sharding: Any) -> Tensor:
+    def forward(ctx: Any, shard: Tensor, sharding: Sharding) -> Tensor:
         ctx.sharding = sharding
         return collectives.pair_halves(shard, sharding)
 
@@ -66,23 +66,23 @@ class _PairHalves(torch.autograd.Function):
 
 
 @graph_entry
-def with_summed_gradient(parameter: Tensor, sharding_text: str) -> Tensor:
+def with_summed_gradient(parameter: Tensor, sharding: Sharding) -> Tensor:
     """A replicated parameter that each rank applies to its own tokens."""
-    return _SumGradient.apply(parameter, decode(sharding_text))
+    return _SumGradient.apply(parameter, sharding)
 
 
 @graph_entry
-def sum_outputs(partial: Tensor, bias: Tensor | None, sharding_text: str) -> Tensor:
+def sum_outputs(partial: Tensor, bias: Tensor | None, sharding: Sharding) -> Tensor:
     """The sum of the ranks' fresh row-parallel products, and one `bias`; with a sequence, for this rank's tokens."""
-    return _SumOutputs.apply(partial, bias, decode(sharding_text))
+    return _SumOutputs.apply(partial, bias, sharding)
 
 
 @graph_entry
-def gather_tokens(x: Tensor, sharding_text: str) -> Tensor:
+def gather_tokens(x: Tensor, sharding: Sharding) -> Tensor:
     """Every rank's tokens, for a column-parallel consumer: the ranks' gradients are summed."""
-    return _GatherTokens.apply(x, decode(sharding_text))
+    return _GatherTokens.apply(x, sharding)
 
 
 @graph_entry
-def with_paired_halves(shard: Tensor, sharding_text: str) -> Tensor:
-    return _PairHalves.apply(shard, decode(sharding_text))
+def with_paired_halves(shard: Tensor, sharding: Sharding) -> Tensor:
+    return _PairHalves.apply(shard, sharding)

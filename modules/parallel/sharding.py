@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from te_norms.runtime.options import encodable
 
-
-@encodable
 class Sharding(NamedTuple):
     group: str | None  # the process group's name; None until `set_tensor_parallel_group`
     size: int

@@ -38,28 +38,28 @@ def activation_forward(
 def activation_backward(
     act: Activation,
     request: Request,
-    replay: Request,
+    rebuild: Request,
     dy: Tensor,
     x: Tensor,
     up: Tensor | None,
     bias: Tensor | None,
-    replay_scale: Tensor | None,
+    rebuild_scale: Tensor | None,
     scale: Tensor | None,
     amax: Tensor | None,
 ) -> ActivationGradients:
-    """The input's gradient, both halves side by side, and the forward's result as `replay` asks for it.
+    """The input's gradient, both halves side by side, and the forward's result as `rebuild` asks for it.
 
     The weight gradient of the next layer needs that result transposed, and this kernel reads `x` anyway.
     """
     leading, width = x.shape[:-1], dy.shape[-1]
     grads = ActivationGradients(
         allocate(request, (*leading, 2 * width if act.gated else width), x.device),
-        allocate(replay, (*leading, width), x.device),
+        allocate(rebuild, (*leading, width), x.device),
     )
     if runs_kernels(x):
-        _kernels().backward(act, request, replay, dy, x, up, bias, grads, replay_scale, scale, amax)
+        _kernels().backward(act, request, rebuild, dy, x, up, bias, grads, rebuild_scale, scale, amax)
     elif holds_data(x):
         write_outputs(torch_path.backward(act, dy, x, up, bias), request, grads.input, scale, amax)
-        if replay.dense or replay.rowwise or replay.columnwise:
-            write_outputs(torch_path.forward(act, x, up, bias), replay, grads.replayed, replay_scale, None)
+        if rebuild.dense or rebuild.rowwise or rebuild.columnwise:
+            write_outputs(torch_path.forward(act, x, up, bias), rebuild, grads.rebuilt, rebuild_scale, None)
     return grads

@@ -8,17 +8,35 @@ from torch import Tensor
 
 from te_norms.activations.dispatch import activation_backward, activation_forward, output_width
 from te_norms.activations.types import Activation, activation_named
-from te_norms.quantization.delayed import Slot
-from te_norms.quantization.outputs import Request
-from te_norms.quantization.quantizers import Order, Quantizer, order_for, request_for, wrap_result
+from te_norms.quantization.order import Order
+from te_norms.quantization.outputs import Outputs, Request
+from te_norms.quantization.quantizers import Quantizer, order_for
+from te_norms.quantization.slots import Slot
 from te_norms.quantization.tensor import anchor_and_parts, mark_constant
 from te_norms.runtime.checks import check_companion, check_dtype, check_input
 from te_norms.runtime.ops import graph_entry, refuse_double_backward
+from te_norms.runtime.replay import is_rehearsal, replayed
+from te_norms.runtime.steps import empty
 
-_NO_REPLAY = Request(torch.float32)
+_NO_REBUILD = Request(torch.float32)
 
 
-class Activate(torch.autograd.Function):
+def _activation_backward(act: Activation, request: Request, tensors: tuple[Any, ...]) -> Outputs:
+    dy, x, up, bias = tensors
+    return activation_backward(act, request, _NO_REBUILD, dy, x, up, bias, None, None, None).input
+
+
+def _activation_forward(
+    act: Activation, request: Request, dtype: torch.dtype, gradient: Request, tensors: tuple[Any, ...]
+) -> Outputs:
+    out, (x, up, bias) = activation_forward(act, request, *tensors), tensors[:3]
+    if is_rehearsal() and (gradient.dense or gradient.sum_dtype):
+        dy = empty((*x.shape[:-1], output_width(act, x, up)), dtype, x.device)
+        _activation_backward(act, gradient, (dy, x, up, bias))
+    return out
+
+
+class _Activate(torch.autograd.Function):
     """Returns the five `anchor_and_parts`. The gradient arrives in `dtype`, whatever the request rounds to."""
 
     @staticmethod
@@ -32,12 +50,16 @@ class Activate(torch.autograd.Function):
         slot: Slot,
         dtype: torch.dtype,
     ) -> tuple[Any, ...]:
-        out = activation_forward(act, request, x, up, bias, *slot)
+        needs_x, needs_up, needs_bias = ctx.needs_input_grad[:3]
+        gradient = Request(
+            x.dtype, needs_x or needs_up, sum_dtype=bias.dtype if bias is not None and needs_bias else None
+        )
+        out = replayed(_activation_forward, (act, request, dtype, gradient), x.device, (x, up, bias, *slot))
         results = anchor_and_parts(out, (*x.shape[:-1], output_width(act, x, up)), dtype, x)
         mark_constant(ctx, *results[1:])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, up, bias)
-        ctx.act = act
+        ctx.options = act, gradient
         return results
 
     @staticmethod
@@ -46,29 +68,27 @@ class Activate(torch.autograd.Function):
         if dy is None:
             return (None,) * 7
         x, up, bias = ctx.saved_tensors
-        needs_x, needs_up, needs_bias = ctx.needs_input_grad[:3]
-        request = Request(x.dtype, needs_x or needs_up, sum_dtype=bias.dtype if needs_bias else None)
-        grads = activation_backward(ctx.act, request, _NO_REPLAY, dy, x, up, bias, None, None, None).input
+        grads = replayed(_activation_backward, ctx.options, x.device, (dy, x, up, bias))
         halves = (grads.dense, None) if up is None or grads.dense is None else grads.dense.chunk(2, -1)
         return *halves, grads.column_sums, None, None, None, None
 
 
-def check_activation_arguments(act: Activation, name: str, x: Tensor, up: Tensor | None, bias: Tensor | None) -> None:
+def check_activation_arguments(gated: bool, name: str, x: Tensor, up: Tensor | None, bias: Tensor | None) -> None:
     width = x.shape[-1]
     if up is not None:
-        if not act.gated:
+        if not gated:
             raise ValueError(f"`up` is the second half of a gated activation, and {name!r} is not one")
         check_companion("up", up, x.shape, x)
         if up.dtype != x.dtype:
             raise TypeError(f"up is {up.dtype}, but the input is {x.dtype}")
         width *= 2
-    elif act.gated and width % 2:
+    elif gated and width % 2:
         raise ValueError(f"{name!r} splits the last dimension in two, but the input has shape {tuple(x.shape)}")
     check_companion("bias", bias, (width,), x)
 
 
 @graph_entry
-def _apply(
+def activate(
     x: Tensor,
     up: Tensor | None,
     bias: Tensor | None,
@@ -76,11 +96,13 @@ def _apply(
     parameters: tuple[tuple[str, float], ...],
     order: Order,
     dtype: torch.dtype,
+    rounding: torch.dtype,
     keep_dense: bool,
 ) -> tuple[Any, ...]:
+    """The five `anchor_and_parts` of a result that stands for `dtype`, and is rounded to `rounding` before its cast."""
     act = activation_named(name, {key: float(value) for key, value in parameters})
-    check_activation_arguments(act, name, x, up, bias)
-    return Activate.apply(x, up, bias, act, request_for(*order[:3], dtype, keep_dense), Slot(*order[3:]), dtype)
+    check_activation_arguments(act.gated, name, x, up, bias)
+    return _Activate.apply(x, up, bias, act, *order.resolve(rounding, keep_dense), dtype)
 
 
 def activation(
@@ -104,5 +126,6 @@ def activation(
     if keep_high_precision and quantizer is None:
         raise ValueError("keep_high_precision=True needs a quantizer")
     order, parameters = order_for(quantizer, x), tuple(activation_params.items()) if activation_params else ()
-    results = _apply(x, up, bias, name, parameters, order, out_dtype or x.dtype, keep_high_precision)
-    return wrap_result(order, results, keep_high_precision)
+    dtype = out_dtype or x.dtype
+    results = activate(x, up, bias, name, parameters, order, dtype, dtype, keep_high_precision)
+    return order.deliver(results, keep_high_precision)

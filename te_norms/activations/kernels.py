@@ -11,8 +11,16 @@ from te_norms.activations import torch_path
 from te_norms.activations.types import Activation, ActivationGradients
 from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.sink import make_sink
-from te_norms.quantization.store import padded, scale_is_set, store_tiles
-from te_norms.quantization.tiles import TilePlan, finish_sums, load_tile, load_vector, locate_tile
+from te_norms.quantization.store import padded, program_index, scale_is_set, store_tiles
+from te_norms.quantization.tiles import (
+    TilePlan,
+    finish_sums,
+    load_tile,
+    load_vector,
+    locate_tile,
+    tile_corner,
+    tile_lanes,
+)
 from te_norms.runtime.device import Capabilities, capabilities
 from te_norms.runtime.shapes import packed, row_count, strided_rows
 from te_norms.runtime.tuning import plan_cache
@@ -85,7 +93,7 @@ def _evaluate(
     return y, by_a, by_b
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def activation_kernel(
     source: tl.tuple,
     rows: tl.tensor,
@@ -103,25 +111,19 @@ def activation_kernel(
 
 
 @triton.jit
-def activation_backward_kernel(
-    source: tl.tuple,
-    dy: tl.tensor,
-    dy_stride: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    sink: tl.tuple,
-    side_sink: tl.tuple,
+def _backward_tile(
+    corner: tl.tuple,
+    operands: tl.tuple,
     FORMAT: tl.constexpr,
     SIDE_FORMAT: tl.constexpr,
     TILE: tl.constexpr,
     ACT: tl.constexpr,
     STRADDLE: tl.constexpr,
 ) -> None:
-    """A gated gradient is stored as two tiles, `cols` apart. If blocks or padding STRADDLE the seam between the
+    """A gated gradient is stored as two tiles, `cols` apart. If scale blocks or padding STRADDLE the seam between the
     halves, programs cover the whole gradient instead, and each column picks its half."""
-    if FORMAT.skippable and scale_is_set(sink):
-        return
-    first_row, first_col, row, col = locate_tile(2 * cols if STRADDLE else cols, FORMAT, TILE)
+    source, dy, dy_stride, rows, cols, sink, side_sink = operands
+    first_row, first_col, row, col = tile_lanes(corner, FORMAT, TILE)
     source_col = tl.where(col < cols, col, col - cols) if STRADDLE else col
     mask = (row < rows)[:, None] & (source_col < cols)[None, :]
     y, by_a, by_b = _evaluate(source, row, source_col, mask, cols, ACT)
@@ -136,6 +138,38 @@ def activation_backward_kernel(
     else:
         store_tiles((grad * by_a,), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT)
     store_tiles((y,), first_row, first_col, padded(cols, SIDE_FORMAT.pad), rows, cols, side_sink, SIDE_FORMAT)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def activation_backward_kernel(
+    source: tl.tuple,
+    dy: tl.tensor,
+    dy_stride: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    sink: tl.tuple,
+    side_sink: tl.tuple,
+    FORMAT: tl.constexpr,
+    SIDE_FORMAT: tl.constexpr,
+    TILE: tl.constexpr,
+    ACT: tl.constexpr,
+    STRADDLE: tl.constexpr,
+) -> None:
+    """The strips of one tile go to neighbouring programs, so that the second direction reads it from L2."""
+    operands, width = (source, dy, dy_stride, rows, cols, sink, side_sink), 2 * cols if STRADDLE else cols
+    if TILE.strips == 0:
+        if not FORMAT.skippable or not scale_is_set(sink):
+            corner = tile_corner(program_index(FORMAT), width, TILE)
+            _backward_tile(corner, operands, FORMAT, SIDE_FORMAT, TILE, ACT, STRADDLE)
+    else:
+        row, col = tile_corner(tl.program_id(0) // (2 * TILE.strips), width, TILE)
+        strip = tl.program_id(0) % TILE.strips
+        if tl.program_id(0) // TILE.strips % 2 == 0:
+            wide = row + strip * TILE.by_rows.rows, col
+            _backward_tile(wide, operands, FORMAT.by_rows, SIDE_FORMAT.by_rows, TILE.by_rows, ACT, STRADDLE)
+        else:
+            tall = row, col + strip * TILE.by_columns.cols
+            _backward_tile(tall, operands, FORMAT.by_columns, SIDE_FORMAT.by_columns, TILE.by_columns, ACT, STRADDLE)
 
 
 def _family(act: Activation) -> str:
@@ -180,21 +214,21 @@ def forward(
 def backward(
     act: Activation,
     request: Request,
-    replay: Request,
+    rebuild: Request,
     dy: Tensor,
     x: Tensor,
     up: Tensor | None,
     bias: Tensor | None,
     grads: ActivationGradients,
-    replay_scale: Tensor | None,
+    rebuild_scale: Tensor | None,
     scale: Tensor | None,
     amax: Tensor | None,
 ) -> None:
-    device, rows, width = x.device, row_count(x), dy.shape[-1]
-    results = (request, scale is not None, amax is not None), (replay, replay_scale is not None, False)
+    device, rows, width = x.device, row_count(x), int(dy.shape[-1])
+    results = (request, scale is not None, amax is not None), (rebuild, rebuild_scale is not None, False)
     plan, straddle = _backward_plan(act, width, capabilities(device), *results)
     sink = plan.sink(grads.input, rows, 2 * width if act.gated else width, scale, amax, device)
-    side = make_sink(plan.formats[1], plan.measures[1], grads.replayed, rows, width, replay_scale, None, None, device)
+    side = make_sink(plan.formats[1], plan.measures[1], grads.rebuilt, rows, width, rebuild_scale, None, None, device)
     arguments = (_source(x, up, bias), *strided_rows(dy), rows, width, sink, side)
     plan.launch(rows, 2 * width if straddle else width, device, arguments)
     finish_sums(sink, grads.input)

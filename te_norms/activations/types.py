@@ -20,7 +20,7 @@ class Activation(NamedTuple):
 
 class ActivationGradients(NamedTuple):
     input: Outputs
-    replayed: Outputs  # the forward's result again
+    rebuilt: Outputs  # the forward's result again
 
 
 ACTIVATIONS = {

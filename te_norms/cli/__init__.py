@@ -5,11 +5,13 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from te_norms import __version__
+
 COMMANDS = {
     "train": "train a small language model, to compare recipes",
     "bench": "time the kernels and modules beside the peers that are installed",
     "check": "run the core properties on this device",
-    "doctor": "show versions, the device, and how each recipe runs on it",
+    "doctor": "show versions, the device, and how kernels, GEMMs and each recipe run on it",
 }
 
 
@@ -20,6 +22,7 @@ class UsageError(Exception):
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="te-norms", description="FP8 training for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"te-norms {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)

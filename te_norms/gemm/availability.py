@@ -8,7 +8,6 @@ import torch
 from te_norms.gemm.routes import obstacle_for, route_for
 from te_norms.quantization.recipes import Recipe, as_recipe
 from te_norms.runtime.device import Capabilities, capabilities
-from te_norms.runtime.options import decode
 
 Answer = bool | tuple[bool, str]
 
@@ -20,7 +19,7 @@ def current_capabilities() -> Capabilities:
 
 def support_for(recipe: Recipe | str, device: Capabilities) -> tuple[str, str]:
     """`"native"`, `"folded"` or `"emulated"`, and the reason for the last."""
-    scheme = decode(as_recipe(recipe)._text)
+    scheme = as_recipe(recipe)._scheme
     x, weight = scheme.input.on(device), scheme.weight.on(device)
     route = route_for(x, weight, device, scheme.exact)
     if route != "decoded":

@@ -6,15 +6,17 @@ always takes the search's first result.
 
 import ctypes
 import functools
+import threading
 from ctypes import byref, c_float, c_int, c_int8, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from te_norms.gemm.problem import Problem
+from te_norms.gemm.problem import Problem, Variant
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, ROW, TENSOR
-from te_norms.runtime.device import capabilities, ensure_context, warn_once
+from te_norms.runtime.device import capabilities
+from te_norms.runtime.driver import ensure_context
+from te_norms.runtime.slow_paths import warn_once
 
 # The values of cublasLt.h.
 _DTYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14, torch.float8_e4m3fn: 28, torch.float8_e5m2: 29}
@@ -53,6 +55,7 @@ def library() -> Any:
         return None
     loaded.cublasLtGetStatusString.restype = ctypes.c_char_p
     loaded.cublasLtMatmul.argtypes = [*[c_void_p] * 14, c_size_t, c_void_p]
+    loaded.cublasLtMatmulDescSetAttribute.argtypes = [c_void_p, c_int, c_void_p, c_size_t]
     return loaded
 
 
@@ -66,7 +69,7 @@ def _call(function: str, *arguments: Any) -> None:
 
 
 class _Descriptor:
-    """One of cuBLASLt's objects. It is never changed once it is in use, so threads can share it."""
+    """One of cuBLASLt's objects."""
 
     def __init__(self, kind: str, *arguments: Any, attributes: dict[int, Any] | None = None) -> None:
         self._as_parameter_, self._destroy = c_void_p(), getattr(library(), f"cublasLt{kind}Destroy")
@@ -90,22 +93,55 @@ def _layout(dtype: torch.dtype, rows: int, cols: int) -> _Descriptor:
     return _Descriptor("MatrixLayout", _DTYPES[dtype], c_uint64(cols), c_uint64(rows), c_int64(cols))
 
 
+class _Operation(threading.local):
+    """A variant's descriptor. Each call writes its own addresses into it, so each thread has one."""
+
+    def __init__(self, variant: Variant) -> None:
+        ensure_context()
+        attributes: dict[int, Any] = {
+            _TRANSPOSE_A: c_int(1),
+            _A_SCALE_MODE: c_int(_SCALE_MODES[variant.blocks[1]]),
+            _B_SCALE_MODE: c_int(_SCALE_MODES[variant.blocks[0]]),
+            _FAST_ACCUMULATION: c_int8(variant.fast_accumulation),
+        }
+        if variant.bias:
+            attributes |= {_EPILOGUE: c_int(_EPILOGUE_ADDS_BIAS), _BIAS_DTYPE: c_int(_DTYPES[variant.dtypes[2]])}
+        self._descriptor = _Descriptor("MatmulDesc", _COMPUTE_IN_FP32, _DTYPES[torch.float32], attributes=attributes)
+        self._addresses = [(attribute, c_void_p()) for attribute in (_B_SCALE, _A_SCALE, _BIAS)[: 2 + variant.bias]]
+
+    def pointing_at(self, *addresses: int) -> c_void_p:
+        """The descriptor, given the scales of `a`, those of `b`, and the bias."""
+        descriptor = self._descriptor._as_parameter_
+        for (attribute, held), address in zip(self._addresses, addresses, strict=False):
+            if held.value != address:
+                held.value = address
+                if status := library().cublasLtMatmulDescSetAttribute(descriptor, attribute, byref(held), 8):
+                    _fail("MatmulDescSetAttribute", status)
+        return descriptor
+
+
+_operation = functools.cache(_Operation)
+
+
 class Gemm:
     """A problem with its kernel. cuBLAS is column-major, so its A is `b` and its B is `a`."""
 
+    counter_bytes = 0
+
     def __init__(self, problem: Problem, device: torch.device) -> None:
-        rows, cols, depth, (a_dtype, b_dtype, out_dtype), *_ = self.problem = problem
-        self._handle, self._matmul = _handle(device), library().cublasLtMatmul
+        rows, cols, depth, variant = self.problem = problem
+        a_dtype, b_dtype, out_dtype = variant.dtypes
+        self._handle, self._matmul, self._operation = _handle(device), library().cublasLtMatmul, _operation(variant)
         self._layouts = _layout(b_dtype, cols, depth), _layout(a_dtype, rows, depth), _layout(out_dtype, rows, cols)
         algorithm = self._choose(self._search(), capabilities(device).multiprocessors)
-        self._workspace = algorithm.workspace
+        self.workspace_bytes = algorithm.workspace
         layouts = [layout._as_parameter_ for layout in self._layouts]
         self._fixed = byref(_ONE), byref(_ZERO), *layouts, byref(algorithm)
 
     def _search(self) -> list[Algorithm]:
         limits = {_MAX_WORKSPACE: c_size_t(_WORKSPACE_LIMIT)} | dict.fromkeys(_ALIGNMENTS, c_uint32(16))
         found, count = (Algorithm * _CANDIDATES)(), c_int()
-        operation = _operation(self, 256, 256, 256)  # stand-ins for any aligned addresses
+        operation = self._operation.pointing_at(256, 256, 256)  # stand-ins for any aligned addresses
         query = operation, *self._layouts, self._layouts[2], _Descriptor("MatmulPreference", attributes=limits)
         _call("MatmulAlgoGetHeuristic", self._handle, *query, _CANDIDATES, found, byref(count))
         if not count.value:
@@ -114,42 +150,30 @@ class Gemm:
 
     def _choose(self, found: list[Algorithm], multiprocessors: int) -> Algorithm:
         """Kernels that do not split the depth all give the same bits, so the choice among those changes no result."""
-        rows, cols, depth, *_, fast = self.problem
+        (rows, cols, depth, _), fast = self.problem, self.problem.variant.fast_accumulation
         many_waves = rows * cols >= 4 * multiprocessors * 128 * 256
         if fast and depth <= _SHALLOW and many_waves and found[0].setting(_SPLITS) <= 1:
             by_tile = {each.setting(_TILE): each for each in reversed(found) if each.setting(_SPLITS) <= 1}
             return next((by_tile[tile] for tile in _SHALLOW_TILES if tile in by_tile), found[0])
         return found[0]
 
-    def scratch(self, device: torch.device) -> Tensor | None:
-        return torch.empty(self._workspace, dtype=torch.uint8, device=device) if self._workspace else None
-
-    def __call__(
-        self, stream: int, a: int, a_scale: int, b: int, b_scale: int, bias: int | None, out: int, workspace: int | None
+    def launch(
+        self,
+        stream: int,
+        a: int,
+        a_scale: int,
+        b: int,
+        b_scale: int,
+        bias: int,
+        out: int,
+        workspace: int,
+        _counter: int,
     ) -> None:
-        ensure_context()
         one, zero, b_layout, a_layout, out_layout, algorithm = self._fixed
-        operation = _operation(self, a_scale, b_scale, bias)
         status = self._matmul(
-            self._handle, operation._as_parameter_, one, b, b_layout, a, a_layout, zero, out, out_layout, out,
-            out_layout, algorithm, workspace, self._workspace, stream,
+            self._handle, self._operation.pointing_at(a_scale, b_scale, bias), one, b, b_layout, a, a_layout, zero, out,
+            out_layout, out, out_layout, algorithm, workspace if self.workspace_bytes else None, self.workspace_bytes,
+            stream,
         )  # fmt: skip
         if status:
             _fail("Matmul", status)
-
-
-@functools.lru_cache(maxsize=8192)  # the allocator hands out the same addresses step after step
-def _operation(gemm: Gemm, a_scale: int, b_scale: int, bias: int | None) -> _Descriptor:
-    problem = gemm.problem
-    attributes: dict[int, Any] = {
-        _TRANSPOSE_A: c_int(1),
-        _A_SCALE: c_void_p(b_scale),
-        _B_SCALE: c_void_p(a_scale),
-        _A_SCALE_MODE: c_int(_SCALE_MODES[problem.blocks[1]]),
-        _B_SCALE_MODE: c_int(_SCALE_MODES[problem.blocks[0]]),
-        _FAST_ACCUMULATION: c_int8(problem.fast_accumulation),
-    }
-    if problem.bias:
-        dtype = c_int(_DTYPES[problem.dtypes[2]])
-        attributes |= {_EPILOGUE: c_int(_EPILOGUE_ADDS_BIAS), _BIAS: c_void_p(bias), _BIAS_DTYPE: dtype}
-    return _Descriptor("MatmulDesc", _COMPUTE_IN_FP32, _DTYPES[torch.float32], attributes=attributes)

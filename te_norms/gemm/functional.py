@@ -5,14 +5,14 @@ from torch import Tensor
 
 from te_norms.gemm.matmul import fp8_matmul
 from te_norms.gemm.routes import plan_product
+from te_norms.quantization.spec import Spec
 from te_norms.quantization.tensor import QuantizedTensor
 from te_norms.runtime.checks import check_companion, check_dtype, check_same_device
 from te_norms.runtime.device import capabilities
 from te_norms.runtime.ops import graph_entry
-from te_norms.runtime.options import decode
 from te_norms.runtime.shapes import as_matrix
 
-_Operand = tuple[str, Tensor, Tensor]
+_Operand = tuple[Spec, Tensor, Tensor]
 _NO_GRADIENT = "scaled_matmul has no gradient: train through te_norms.Linear, or detach its operands"
 
 
@@ -31,7 +31,7 @@ class _NoGradient(torch.autograd.Function):
 
 @graph_entry
 def _multiply(a: _Operand, b: _Operand, bias: Tensor | None, out_dtype: torch.dtype, fast: bool, exact: bool) -> Tensor:
-    product = plan_product(decode(a[0]), decode(b[0]), out_dtype, capabilities(a[1].device), fast, exact)
+    product = plan_product(a[0], b[0], out_dtype, capabilities(a[1].device), fast, exact)
     if fast and product.route not in ("tensor", "row", "folded", "decoded"):
         raise ValueError(f"fast_accumulation is not available for {product.route} scales")
     return fp8_matmul(product, a[1], a[2], b[1], b[2], bias, a[1].shape[0], b[1].shape[0])
@@ -43,7 +43,7 @@ def _operand(name: str, q: QuantizedTensor) -> _Operand:
     data, scale_inv, _, _ = q._parts
     if data is None or scale_inv is None:
         raise ValueError(f"{name} has no rowwise data: quantize it with rowwise=True")
-    return q._spec_text, as_matrix(data), scale_inv
+    return q._spec, as_matrix(data), scale_inv
 
 
 def scaled_matmul(

@@ -3,222 +3,225 @@
 A program stays on its multiprocessor and takes 256x128 tiles one after another. One warp copies operands into a ring
 in shared memory, 128 of the depth at a time. Two warpgroups multiply 128 rows each, in halves of 64: while one adds a
 half's product to its fp32 totals, the tensor cores work for the other.
+
+`MODE.scaling` is "tensor" or "row", whose scales are applied at the end; or "squares" or "strips", where `a` has 1x128
+scales and `b` has 128x128 or 1x128 ones. 1x128 scales travel through the ring with their data.
 """
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from typing import NamedTuple
 
-ROWS, COLS, STEP, HALF = gl.constexpr(256), gl.constexpr(128), gl.constexpr(128), gl.constexpr(64)
+from te_norms.gemm import hopper as host
+from te_norms.gemm.hopper_schedule import COLS, ROWS, Schedule, corner_of, first_tile, has_tile, tile_after
+from te_norms.runtime.gluon import gl, hopper, jit, mbarrier, tma, tma_load, tma_store
+
+STEP, HALF = gl.constexpr(host.STEP), gl.constexpr(host.HALF)
 STAGES = gl.constexpr(4)
-BAND = gl.constexpr(8)  # rows of tiles that are taken together, so that the operands in use fit L2
 HALF_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 DOWN, ACROSS = gl.constexpr(gl.SliceLayout(1, HALF_LAYOUT.value)), gl.constexpr(gl.SliceLayout(0, HALF_LAYOUT.value))
 
 
-@gluon.jit
-def _tile_count(sizes: gl.tuple) -> gl.tensor:
-    return gl.cdiv(sizes[0], ROWS) * gl.cdiv(sizes[1], COLS)
+class Operands(NamedTuple):
+    """Their descriptors, or their buffers in the ring. An operand without 1x128 scales repeats its data there."""
+
+    a: gl.tensor
+    b: gl.tensor
+    a_strips: gl.tensor
+    b_strips: gl.tensor
 
 
-@gluon.jit
-def _corner(tile: gl.tensor, sizes: gl.tuple) -> gl.tuple:
-    per_band = BAND * gl.cdiv(sizes[1], COLS)
-    first, inside = tile // per_band * BAND, tile % per_band
-    height = gl.minimum(gl.cdiv(sizes[0], ROWS) - first, BAND)
-    return (first + inside % height) * ROWS, inside // height * COLS
+class Ring(NamedTuple):
+    """Each field has an entry for each stage."""
+
+    buffers: Operands
+    tiles: gl.tensor  # the number of the tile that starts at this stage
+    full: gl.tensor  # the barrier on which the copies arrive
+    empty: gl.tensor  # and the one on which both warpgroups give the stage back
 
 
-@gluon.jit
-def _advance(stage: gl.tensor, phase: gl.tensor) -> gl.tuple:
-    wraps = stage == STAGES - 1
-    return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
+class Cursor(NamedTuple):
+    """A warp's place in the ring."""
+
+    stage: gl.tensor
+    phase: gl.tensor  # flips on each lap
 
 
-@gluon.jit
-def _announce(tile: gl.tensor, stage: gl.tensor, phase: gl.tensor, signals: gl.tuple) -> None:
-    """A tile's number travels with its first stage."""
-    tiles, _, empty = signals
-    mbarrier.wait(empty.index(stage), phase)
-    tiles.index(stage).store(gl.full((1,), tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+class Epilogue(NamedTuple):
+    out: tma.tensor_descriptor
+    buffer: gl.tensor  # results pass through it on their way out
+    a_scale: gl.tensor
+    b_scale: gl.tensor
+    bias: gl.tensor
 
 
-@gluon.jit
-def _announced(stage: gl.tensor, phase: gl.tensor, signals: gl.tuple) -> gl.tensor:
-    tiles, full, _ = signals
-    mbarrier.wait(full.index(stage), phase)
-    return gl.max(tiles.index(stage).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+@jit
+def _advance(at: Cursor) -> Cursor:
+    wraps = at.stage == STAGES - 1
+    return Cursor(gl.where(wraps, 0, at.stage + 1), gl.where(wraps, at.phase ^ 1, at.phase))
 
 
-@gluon.jit
-def _copy_in(
-    sources: gl.tuple, rings: gl.tuple, signals: gl.tuple, counter: gl.tensor, sizes: gl.tuple, MODE: gl.constexpr
-) -> None:
-    _, full, empty = signals
-    rows, cols, depth = sizes
-    SCALES: gl.constexpr = (ROWS if len(rings) > 2 else 0) + (COLS if len(rings) > 3 else 0)
-    tile, stage, phase = gl.program_id(0), 0, 1
-    while tile < _tile_count(sizes):
-        _announce(tile, stage, phase, signals)
-        row, col = _corner(tile, sizes)
-        for step in range(gl.cdiv(depth, STEP)):
-            mbarrier.wait(empty.index(stage), phase)
-            mbarrier.expect(full.index(stage), (ROWS + COLS) * STEP + 4 * SCALES)
-            places = (row, step * STEP), (col, step * STEP), (step * rows + row,), (step * cols + col,)
-            for i in gl.static_range(len(rings)):
-                tma.async_copy_global_to_shared(sources[i], places[i], full.index(stage), rings[i].index(stage))
-            stage, phase = _advance(stage, phase)
-        tile = gl.num_programs(0) + (gl.atomic_add(counter, 1, sem="relaxed") if MODE.counted else tile)
-    _announce(tile, stage, phase, signals)
-    mbarrier.arrive(full.index(stage))
+@jit
+def _announce(ring: Ring, at: Cursor, tile: gl.tensor) -> None:
+    mbarrier.wait(ring.empty.index(at.stage), at.phase)
+    ring.tiles.index(at.stage).store(gl.full((1,), tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
 
 
-@gluon.jit
-def _start_product(
-    rings: gl.tuple, stage: gl.tensor, total: gl.tensor, ROW: gl.constexpr, ADD: gl.constexpr
-) -> gl.tensor:
-    a, b = rings[0].index(stage).slice(ROW, HALF), rings[1].index(stage).permute((1, 0))
+@jit
+def _announced(ring: Ring, at: Cursor) -> gl.tensor:
+    mbarrier.wait(ring.full.index(at.stage), at.phase)
+    return gl.max(ring.tiles.index(at.stage).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+
+
+@jit
+def _copy_in(sources: Operands, ring: Ring, schedule: Schedule, MODE: gl.constexpr) -> None:
+    """Ends by announcing a tile past the last, which tells the warpgroups to stop."""
+    A_STRIPS: gl.constexpr = MODE.scaling == "squares" or MODE.scaling == "strips"
+    B_STRIPS: gl.constexpr = MODE.scaling == "strips"
+    STAGE_BYTES: gl.constexpr = ROWS * (STEP + 4 * A_STRIPS) + COLS * (STEP + 4 * B_STRIPS)
+    tile, at = first_tile(), Cursor(gl.to_tensor(0), gl.to_tensor(1))
+    while has_tile(schedule, tile):
+        _announce(ring, at, tile)
+        row, col = corner_of(schedule, tile)
+        for step in range(gl.cdiv(schedule.depth, STEP)):
+            full = ring.full.index(at.stage)
+            mbarrier.wait(ring.empty.index(at.stage), at.phase)
+            mbarrier.expect(full, STAGE_BYTES)
+            tma_load(sources.a, (row, step * STEP), full, ring.buffers.a.index(at.stage))
+            tma_load(sources.b, (col, step * STEP), full, ring.buffers.b.index(at.stage))
+            if A_STRIPS:
+                tma_load(sources.a_strips, (step * schedule.rows + row,), full, ring.buffers.a_strips.index(at.stage))
+            if B_STRIPS:
+                tma_load(sources.b_strips, (step * schedule.cols + col,), full, ring.buffers.b_strips.index(at.stage))
+            at = _advance(at)
+        tile = tile_after(schedule, tile)
+    _announce(ring, at, tile)
+    mbarrier.arrive(ring.full.index(at.stage))
+
+
+@jit
+def _start_product(ring: Ring, at: Cursor, total: gl.tensor, ROW: gl.constexpr, ADD: gl.constexpr) -> gl.tensor:
+    a, b = ring.buffers.a.index(at.stage).slice(ROW, HALF), ring.buffers.b.index(at.stage).permute((1, 0))
     return hopper.warpgroup_mma(a, b, total, use_acc=ADD, is_async=True)
 
 
-@gluon.jit
-def _sum_in_tensor_cores(
-    rings: gl.tuple, signals: gl.tuple, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor, ROW: gl.constexpr
-) -> gl.tuple:
-    _, full, empty = signals
+@jit
+def _sum_in_tensor_cores(ring: Ring, at: Cursor, steps: gl.tensor, ROW: gl.constexpr) -> gl.tuple:
     zero = gl.zeros((HALF, COLS), gl.float32, HALF_LAYOUT)
-    upper, lower, previous = zero, zero, 0  # were it `stage`, Triton would not see that the loop changes it
+    # If `previous` started as `at.stage`, Triton 3.6 would not carry it through the loop.
+    upper, lower, previous = zero, zero, 0
     for step in range(steps):
-        mbarrier.wait(full.index(stage), phase)
-        started = _start_product(rings, stage, upper, ROW, True), _start_product(rings, stage, lower, ROW + HALF, True)
+        mbarrier.wait(ring.full.index(at.stage), at.phase)
+        started = _start_product(ring, at, upper, ROW, True), _start_product(ring, at, lower, ROW + HALF, True)
         upper, lower = hopper.warpgroup_mma_wait(2, started)
-        mbarrier.arrive(empty.index(previous), pred=step > 0)
-        previous = stage
-        stage, phase = _advance(stage, phase)
+        mbarrier.arrive(ring.empty.index(previous), pred=step > 0)
+        previous = at.stage
+        at = _advance(at)
     upper, lower = hopper.warpgroup_mma_wait(0, (upper, lower))
-    mbarrier.arrive(empty.index(previous))
-    return upper, lower, stage, phase
+    mbarrier.arrive(ring.empty.index(previous))
+    return upper, lower, at
 
 
-@gluon.jit
+@jit
 def _add_scaled(total: gl.tensor, product: gl.tensor, scales: gl.tuple) -> gl.tensor:
     for i in gl.static_range(len(scales)):
         product *= scales[i]
-    # The empty instruction keeps the sum here. Moved past the next product, it would need 64 more registers.
+    # The empty instruction stops the compiler from moving the sum past the next product, which takes 64 more registers.
     return gl.inline_asm_elementwise("", "=r,0", [total + product], gl.float32, is_pure=False, pack=1)
 
 
-@gluon.jit
-def _half_scales(rings: gl.tuple, stage: gl.tensor, b_scale: gl.tensor, ROW: gl.constexpr) -> gl.tuple:
-    if len(rings) == 2:
-        scales = ()
-    elif len(rings) == 3:
-        scales = ((rings[2].index(stage).slice(ROW, HALF).load(DOWN) * b_scale)[:, None],)
+@jit
+def _half_scales(ring: Ring, at: Cursor, b_scale: gl.tensor, MODE: gl.constexpr, ROW: gl.constexpr) -> gl.tuple:
+    if MODE.scaling == "squares":
+        scales = ((ring.buffers.a_strips.index(at.stage).slice(ROW, HALF).load(DOWN) * b_scale)[:, None],)
+    elif MODE.scaling == "strips":
+        scales = b_scale[None, :], ring.buffers.a_strips.index(at.stage).slice(ROW, HALF).load(DOWN)[:, None]
     else:
-        scales = b_scale[None, :], rings[2].index(stage).slice(ROW, HALF).load(DOWN)[:, None]
+        scales = ()
     return scales
 
 
-@gluon.jit
+@jit
 def _sum_in_fp32(
-    rings: gl.tuple,
-    signals: gl.tuple,
-    stage: gl.tensor,
-    phase: gl.tensor,
-    steps: gl.tensor,
-    squares: gl.tensor,
-    ROW: gl.constexpr,
+    ring: Ring, at: Cursor, steps: gl.tensor, squares: gl.tensor, MODE: gl.constexpr, ROW: gl.constexpr
 ) -> gl.tuple:
     """`squares` points at this tile's 128x128 scales, if it has them."""
-    _, full, empty = signals
     zero = gl.zeros((HALF, COLS), gl.float32, HALF_LAYOUT)
     upper, lower = zero, zero
     for step in range(steps):
-        mbarrier.wait(full.index(stage), phase)
-        product = _start_product(rings, stage, zero, ROW, False)
-        if len(rings) == 4:
-            b_scale = rings[3].index(stage).load(ACROSS)
+        mbarrier.wait(ring.full.index(at.stage), at.phase)
+        product = _start_product(ring, at, zero, ROW, False)
+        if MODE.scaling == "strips":
+            b_scale = ring.buffers.b_strips.index(at.stage).load(ACROSS)
         else:
-            b_scale = gl.load(squares + step) if len(rings) == 3 else 1.0
-        scales = _half_scales(rings, stage, b_scale, ROW)
+            b_scale = gl.load(squares + step) if MODE.scaling == "squares" else 1.0
+        scales = _half_scales(ring, at, b_scale, MODE, ROW)
         upper = _add_scaled(upper, hopper.warpgroup_mma_wait(0, (product,)), scales)
-        if len(rings) == 3:
-            mbarrier.wait(full.index(stage), phase)  # passes at once; ptxas would else overlap the halves, and spill
-        product = _start_product(rings, stage, zero, ROW + HALF, False)
-        scales = _half_scales(rings, stage, b_scale, ROW + HALF)
+        if MODE.scaling == "squares":
+            # This wait passes at once. Without it ptxas overlaps the two halves, and runs out of registers.
+            mbarrier.wait(ring.full.index(at.stage), at.phase)
+        product = _start_product(ring, at, zero, ROW + HALF, False)
+        scales = _half_scales(ring, at, b_scale, MODE, ROW + HALF)
         product = hopper.warpgroup_mma_wait(0, (product,))
-        mbarrier.arrive(empty.index(stage))
+        mbarrier.arrive(ring.empty.index(at.stage))
         lower = _add_scaled(lower, product, scales)
-        stage, phase = _advance(stage, phase)
-    return upper, lower, stage, phase
+        at = _advance(at)
+    return upper, lower, at
 
 
-@gluon.jit
-def _copy_out(out: tma.tensor_descriptor, buffer: gl.tensor, values: gl.tensor, row: gl.tensor, col: gl.tensor) -> None:
+@jit
+def _copy_out(epilogue: Epilogue, values: gl.tensor, row: gl.tensor, col: gl.tensor) -> None:
     WIDTH: gl.constexpr = values.shape[1]
-    if WIDTH > buffer.shape[1]:
+    if WIDTH > epilogue.buffer.shape[1]:
         left, right = gl.split(gl.permute(gl.reshape(values, (HALF, 2, WIDTH // 2)), (0, 2, 1)))
-        _copy_out(out, buffer, left, row, col)
-        _copy_out(out, buffer, right, row, col + WIDTH // 2)
+        _copy_out(epilogue, left, row, col)
+        _copy_out(epilogue, right, row, col + WIDTH // 2)
     else:
-        values = values.to(out.dtype)
+        values = values.to(epilogue.out.dtype)
         tma.store_wait(0)
-        buffer.store(values)
+        epilogue.buffer.store(values)
         hopper.fence_async_shared()
-        tma.async_copy_shared_to_global(out, (row, col), buffer)
+        tma_store(epilogue.out, (row, col), epilogue.buffer)
 
 
-@gluon.jit
+@jit
 def _load_line(pointer: gl.tensor, first: gl.tensor, size: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
     index = first + gl.arange(0, HALF if LAYOUT == DOWN else COLS, LAYOUT)
     return gl.load(pointer + index, index < size, other=0.0)
 
 
-@gluon.jit
-def _multiply(
-    out: tma.tensor_descriptor,
-    buffer: gl.tensor,
-    vectors: gl.tuple,
-    rings: gl.tuple,
-    signals: gl.tuple,
-    sizes: gl.tuple,
-    MODE: gl.constexpr,
-    ROW: gl.constexpr,
-) -> None:
-    a_scale, b_scale, bias = vectors
-    rows, cols, depth = sizes
-    steps = gl.cdiv(depth, STEP)
+@jit
+def _multiply(epilogue: Epilogue, ring: Ring, schedule: Schedule, MODE: gl.constexpr, ROW: gl.constexpr) -> None:
+    """One warpgroup's 128 rows of each tile, from `ROW` on."""
+    steps = gl.cdiv(schedule.depth, STEP)
     if MODE.scaling == "tensor":
-        scale = gl.load(a_scale) * gl.load(b_scale)
-    stage, phase = gl.to_tensor(0), gl.to_tensor(0)
-    tile = _announced(stage, phase, signals)
-    while tile < _tile_count(sizes):
-        row, col = _corner(tile, sizes)
+        scale = gl.load(epilogue.a_scale) * gl.load(epilogue.b_scale)
+    at = Cursor(gl.to_tensor(0), gl.to_tensor(0))
+    tile = _announced(ring, at)
+    while has_tile(schedule, tile):
+        row, col = corner_of(schedule, tile)
         if MODE.bias:
-            added = _load_line(bias, col, cols, ACROSS)
+            added = _load_line(epilogue.bias, col, schedule.cols, ACROSS)
         if MODE.fast_accumulation:
-            upper, lower, stage, phase = _sum_in_tensor_cores(rings, signals, stage, phase, steps, ROW)
+            upper, lower, at = _sum_in_tensor_cores(ring, at, steps, ROW)
         else:
-            squares = b_scale + col // COLS * (gl.cdiv(steps, 4) * 4)
-            upper, lower, stage, phase = _sum_in_fp32(rings, signals, stage, phase, steps, squares, ROW)
+            squares = epilogue.b_scale + col // COLS * (gl.cdiv(steps, 4) * 4)
+            upper, lower, at = _sum_in_fp32(ring, at, steps, squares, MODE, ROW)
         if MODE.scaling == "row":
-            across = _load_line(b_scale, col, cols, ACROSS)[None, :]
-            upper = upper * _load_line(a_scale, row + ROW, rows, DOWN)[:, None] * across
-            lower = lower * _load_line(a_scale, row + ROW + HALF, rows, DOWN)[:, None] * across
+            across = _load_line(epilogue.b_scale, col, schedule.cols, ACROSS)[None, :]
+            upper = upper * _load_line(epilogue.a_scale, row + ROW, schedule.rows, DOWN)[:, None] * across
+            lower = lower * _load_line(epilogue.a_scale, row + ROW + HALF, schedule.rows, DOWN)[:, None] * across
         for half in gl.static_range(2):
             values = lower if half else upper
             if MODE.scaling == "tensor":
                 values *= scale
             if MODE.bias:
                 values += added.to(gl.float32)[None, :]
-            _copy_out(out, buffer, values, row + ROW + half * HALF, col)
-        tile = _announced(stage, phase, signals)
+            _copy_out(epilogue, values, row + ROW + half * HALF, col)
+        tile = _announced(ring, at)
     tma.store_wait(0)
 
 
-@gluon.jit
-def _ring_for(source: tma.tensor_descriptor) -> gl.tensor:
+@jit
+def _buffers_for(source: tma.tensor_descriptor) -> gl.tensor:
     SHAPE: gl.constexpr = source.block_type.shape
     if len(SHAPE) == 1:
         return gl.allocate_shared_memory(source.dtype, (STAGES, SHAPE[0]), source.layout)
@@ -226,7 +229,7 @@ def _ring_for(source: tma.tensor_descriptor) -> gl.tensor:
         return gl.allocate_shared_memory(source.dtype, (STAGES, SHAPE[0], SHAPE[1]), source.layout)
 
 
-@gluon.jit
+@jit
 def hopper_gemm_kernel(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
@@ -242,27 +245,33 @@ def hopper_gemm_kernel(
     depth: gl.tensor,
     MODE: gl.constexpr,
 ) -> None:
-    """1x128 scales come as `strips`, through the ring. A zeroed `counter` deals out the tiles, if the mode has one."""
-    sources, rings = (a, b), (_ring_for(a), _ring_for(b))
-    if a_strips is not None:
-        sources, rings = sources + (a_strips,), rings + (_ring_for(a_strips),)
-    if b_strips is not None:
-        sources, rings = sources + (b_strips,), rings + (_ring_for(b_strips),)
-    buffers = gl.allocate_shared_memory(out.dtype, (2, HALF, out.block_type.shape[1]), out.layout)
-    tiles = gl.allocate_shared_memory(gl.int32, (STAGES, 1), gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    full = gl.allocate_shared_memory(gl.int64, (STAGES, 1), mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, (STAGES, 1), mbarrier.MBarrierLayout())
+    """All three sizes are multiples of 16."""
+    sources = Operands(a, b, a if a_strips is None else a_strips, b if b_strips is None else b_strips)
+    a_buffers, b_buffers = _buffers_for(a), _buffers_for(b)
+    buffers = Operands(
+        a_buffers,
+        b_buffers,
+        a_buffers if a_strips is None else _buffers_for(a_strips),
+        b_buffers if b_strips is None else _buffers_for(b_strips),
+    )
+    staging = gl.allocate_shared_memory(out.dtype, (2, HALF, out.block_type.shape[1]), out.layout)
+    ring = Ring(
+        buffers,
+        gl.allocate_shared_memory(gl.int32, (STAGES, 1), gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.int64, (STAGES, 1), mbarrier.MBarrierLayout()),
+        gl.allocate_shared_memory(gl.int64, (STAGES, 1), mbarrier.MBarrierLayout()),
+    )
     for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), 1)
-        mbarrier.init(empty.index(stage), 2)
+        mbarrier.init(ring.full.index(stage), 1)
+        mbarrier.init(ring.empty.index(stage), 2)
     hopper.fence_async_shared()
 
-    vectors, signals, sizes = (a_scale, b_scale, bias), (tiles, full, empty), (rows, cols, depth)
+    schedule = Schedule(rows, cols, depth, counter)
     gl.warp_specialize(
         [
-            (_multiply, (out, buffers.index(0), vectors, rings, signals, sizes, MODE, 0)),
-            (_multiply, (out, buffers.index(1), vectors, rings, signals, sizes, MODE, 2 * HALF)),
-            (_copy_in, (sources, rings, signals, counter, sizes, MODE)),
+            (_multiply, (Epilogue(out, staging.index(0), a_scale, b_scale, bias), ring, schedule, MODE, 0)),
+            (_multiply, (Epilogue(out, staging.index(1), a_scale, b_scale, bias), ring, schedule, MODE, 2 * HALF)),
+            (_copy_in, (sources, ring, schedule, MODE)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[240, 24],

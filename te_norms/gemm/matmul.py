@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from te_norms.gemm import cublas, direct
-from te_norms.gemm.problem import Problem
+from te_norms.gemm.problem import Problem, Variant
 from te_norms.gemm.routes import Product, folded, padding_for
 from te_norms.quantization import reference
 from te_norms.quantization.cast import recast
@@ -15,8 +15,12 @@ from te_norms.quantization.outputs import Request
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, MX_BLOCK, ROW, TENSOR, WHOLE, Spec
 from te_norms.runtime.device import capabilities, holds_data
 from te_norms.runtime.dtensor import with_own_memory
+from te_norms.runtime.internals import HAS_SCALED_MM, autocast_disabled, scaled_mm, scaled_mm_v2
 from te_norms.runtime.ops import op
-from te_norms.runtime.shapes import round_up
+from te_norms.runtime.shapes import first_rows, round_up
+from te_norms.runtime.sizes import derived
+from te_norms.runtime.slow_paths import warn_once
+from te_norms.runtime.steps import from_torch
 
 _SCALING_TYPES = {BLOCK_1D: F.ScalingType.BlockWise1x128.value, BLOCK_2D: F.ScalingType.BlockWise128x128.value}
 # cuBLAS wants rows of 128x128 scales in fours. `_scaled_mm` cannot describe padded rows, so it needs a depth that is
@@ -30,34 +34,39 @@ class Operand(NamedTuple):
     scale_inv: Tensor
 
 
-def _grown(matrix: Tensor, rows: int, cols: int, fill: float) -> Tensor:
-    if matrix.shape == (rows, cols):
+def _padded_copy(matrix: Tensor, rows: int, cols: int, fill: int) -> Tensor:
+    source = matrix.view(torch.uint8) if matrix.itemsize == 1 else matrix
+    copy = torch.full((rows, cols), fill, dtype=source.dtype, device=source.device)
+    copy[: source.shape[0], : source.shape[1]] = source[:rows, :cols]
+    return copy.view(matrix.dtype)
+
+
+def _fitted(matrix: Tensor, rows: int, cols: int, fill: int) -> Tensor:
+    """`matrix` packed, aligned and of this size."""
+    if matrix.shape == (rows, cols) and matrix.stride() == (cols, 1) and _is_aligned(matrix):
         return matrix
-    return F.pad(matrix, (0, cols - matrix.shape[1], 0, rows - matrix.shape[0]), value=fill)
+    return from_torch((rows, cols), matrix.dtype, _padded_copy, matrix, rows, cols, fill)
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    return not with_own_memory(tensor).data_ptr() % 16
 
 
 def _aligned(operand: Operand, depth: int, pad: int) -> Operand:
-    """`operand` with the sizes and layouts that torch demands. What the modules produce already has them."""
+    """`operand` with the sizes and layouts that the GEMMs demand. What the modules produce already has them."""
     spec, data, scale_inv = operand
     rows = round_up(data.shape[0], pad)
-    if data.shape != (rows, depth) or not data.is_contiguous() or data.storage_offset() % 16:
-        aligned = torch.zeros(rows, depth, dtype=torch.uint8, device=data.device)
-        kept = min(depth, data.shape[1])
-        aligned[: data.shape[0], :kept] = data.view(torch.uint8)[:, :kept]
-        data = aligned.view(data.dtype)
     if spec.block == MX_BLOCK:
         if not spec.swizzled:
-            scale_inv = reference.swizzle(scale_inv)
+            shape = round_up(scale_inv.shape[0], 128), round_up(scale_inv.shape[1], 4)
+            scale_inv = from_torch(shape, scale_inv.dtype, reference.swizzle, scale_inv)
     elif spec.block != TENSOR:
         down, across = spec.scale_shape(rows, depth)
-        scale_inv = _grown(scale_inv, down, round_up(across, 4) if spec.block == BLOCK_2D else across, 1.0)
-        if spec.block != BLOCK_1D:
-            scale_inv = scale_inv.contiguous()
-        elif scale_inv.stride() != (1, rows):
-            scale_inv = scale_inv.new_empty_strided(scale_inv.shape, (1, rows)).copy_(scale_inv)
-        if scale_inv.storage_offset() % 4:
-            scale_inv = scale_inv.clone()
-    return Operand(spec, data, scale_inv)
+        if spec.block == BLOCK_1D:
+            scale_inv = _fitted(scale_inv.T, across, down, 1).T
+        else:
+            scale_inv = _fitted(scale_inv, down, round_up(across, 4) if spec.block == BLOCK_2D else across, 1)
+    return Operand(spec, _fitted(data, rows, depth, 0), scale_inv)
 
 
 def _fold(operand: Operand) -> Operand:
@@ -68,11 +77,15 @@ def _fold(operand: Operand) -> Operand:
     return Operand(spec, out.data, out.scale_inv)
 
 
+def _for_each_row(scale_inv: Tensor, rows: int) -> Tensor:
+    return scale_inv.expand(rows, 1).contiguous()
+
+
 def _scales(operand: Operand, route: str) -> Tensor:
     """As `torch._scaled_mm` takes them for its left operand; for the right one they are transposed."""
     spec, data, scale_inv = operand
     if route == "row" and spec.block == TENSOR:
-        return scale_inv.expand(data.shape[0], 1).contiguous()
+        return from_torch((data.shape[0], 1), torch.float32, _for_each_row, scale_inv, data.shape[0])
     return scale_inv.view(torch.float8_e8m0fnu) if route == "mx" else scale_inv
 
 
@@ -81,43 +94,52 @@ def _scaled_mm(route: str, a: Operand, b: Operand, bias: Tensor | None, dtype: t
     if route == "block" and BLOCK_2D in (a.spec.block, b.spec.block) and a.data.shape[1] % _SQUARES_DEPTH:
         left, right = (scales.T if x.spec.block == BLOCK_2D else scales for x, scales in ((a, left), (b, right)))
         kinds = [_SCALING_TYPES[a.spec.block]], [_SCALING_TYPES[b.spec.block]]
-        return torch._scaled_mm_v2(a.data, b.data.T, [left], kinds[0], [], [right], kinds[1], [], bias, dtype)
+        return scaled_mm_v2(a.data, b.data.T, [left], kinds[0], [], [right], kinds[1], [], bias, dtype)
     right = right if route in ("tensor", "mx") else right.T
-    return torch._scaled_mm(a.data, b.data.T, left, right, bias, None, dtype, fast)
+    return scaled_mm(a.data, b.data.T, left, right, bias, None, dtype, fast)
 
 
 def _on_hopper(route: str, a: Operand, b: Operand, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
     blocks = (ROW, ROW) if route == "row" else (a.spec.block, b.spec.block)
-    (rows, depth), dtypes = a.data.shape, (a.data.dtype, b.data.dtype, dtype)
-    problem = Problem(rows, b.data.shape[0], depth, dtypes, blocks, bias is not None, fast)
+    variant = Variant((a.data.dtype, b.data.dtype, dtype), blocks, bias is not None, fast)
+    problem = Problem(a.data.shape[0], b.data.shape[0], a.data.shape[1], variant)
     tensors = a.data, _scales(a, route), b.data, _scales(b, route), bias
     return direct.matmul(problem, *map(with_own_memory, tensors))
 
 
+def _is_direct(device: torch.device) -> bool:
+    return capabilities(device).block_gemm and device.type == "cuda" and cublas.library() is not None
+
+
+def _padded_bias(bias: Tensor, cols: int, dtype: torch.dtype) -> Tensor:
+    if bias.shape[0] == cols:
+        return bias.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return F.pad(bias, (0, cols - bias.shape[0])).to(dtype)
+
+
 def _on_fp8_units(product: Product, a: Operand, b: Operand, bias: Tensor | None) -> Tensor:
-    route, dtype = product.route, product.out_dtype
+    route, dtype, fast = product.route, product.out_dtype, product.fast_accumulation
     if route == "folded":
         route, a, b = "row", _fold(a), _fold(b)
     pad = 128 if route == "mx" else padding_for(a.spec)
-    depth = round_up(min(a.data.shape[1], b.data.shape[1]), pad)  # past the shorter one's end lies only padding
-    hopper = capabilities(a.data.device).block_gemm
-    is_direct = hopper and a.data.is_cuda and cublas.library() is not None
+    depth = round_up(derived(min, a.data.shape[1], b.data.shape[1]), pad)  # past the shorter one's end is only padding
+    is_direct = _is_direct(a.data.device)
     if not is_direct and BLOCK_2D in (a.spec.block, b.spec.block) and a.spec.dtype != b.spec.dtype:
         depth = round_up(depth, _SQUARES_DEPTH)
     a, b = _aligned(a, depth, pad), _aligned(b, depth, pad)
-    if route == "row" and not hopper:
-        dtype = torch.bfloat16  # all that torch's own per-row kernel writes; cuBLAS has taken over on Hopper only
+    if route == "row" and not capabilities(a.data.device).block_gemm:
+        dtype = torch.bfloat16  # all that torch's per-row kernel writes, except on Hopper
 
-    fused_bias = None
+    shape = _, cols = a.data.shape[0], b.data.shape[0]
+    fuses_bias = dtype == product.out_dtype != torch.float32
     if bias is not None:
-        bias = F.pad(bias, (0, b.data.shape[0] - bias.shape[0])) if bias.shape[0] != b.data.shape[0] else bias
-        if dtype == product.out_dtype != torch.float32:
-            fused_bias, bias = bias, None
-            if fused_bias.dtype != dtype or not fused_bias.is_contiguous() or fused_bias.storage_offset() % 8:
-                fused_bias = fused_bias.to(dtype, copy=True, memory_format=torch.contiguous_format)
-    out = (_on_hopper if is_direct else _scaled_mm)(route, a, b, fused_bias, dtype, product.fast_accumulation)
+        wanted = dtype if fuses_bias else bias.dtype
+        if not (bias.shape == (cols,) and bias.dtype == wanted and bias.is_contiguous() and _is_aligned(bias)):
+            bias = from_torch((cols,), wanted, _padded_bias, bias, cols, wanted)
+    arguments = route, a, b, bias if fuses_bias else None, dtype, fast
+    out = _on_hopper(*arguments) if is_direct else from_torch(shape, dtype, _scaled_mm, *arguments)
     out = out if dtype == product.out_dtype else out.to(product.out_dtype)
-    return out if bias is None else out.add_(bias)
+    return out if bias is None or fuses_bias else from_torch(shape, out.dtype, Tensor.add_, out, bias)
 
 
 def _decode(operand: Operand, dtype: torch.dtype, depth: int) -> tuple[Tensor, Tensor | None]:
@@ -135,7 +157,7 @@ def _decoded(product: Product, a: Operand, b: Operand, bias: Tensor | None) -> T
     dtype = torch.bfloat16 if a.data.is_cuda and fits_bf16 else torch.float32
     depth = min(a.data.shape[1], b.data.shape[1])
     (left, left_scale), (right, right_scale) = _decode(a, dtype, depth), _decode(b, dtype, depth)
-    with torch._C._DisableAutocast():
+    with autocast_disabled():
         if dtype == torch.float32 or (dtype == product.out_dtype and left_scale is right_scale is bias is None):
             out = torch.mm(left, right.T)
         else:
@@ -147,6 +169,10 @@ def _decoded(product: Product, a: Operand, b: Operand, bias: Tensor | None) -> T
     if bias is not None:
         out[:, : bias.shape[0]] += bias
     return out.to(product.out_dtype)
+
+
+def _cropped(matrix: Tensor, rows: int, cols: int) -> Tensor:
+    return matrix[:rows, :cols].contiguous()
 
 
 @op
@@ -167,5 +193,12 @@ def fp8_matmul(
     if a.numel() == 0 or b.numel() == 0:
         out = a.new_zeros((rows, cols), dtype=product.out_dtype)
         return out if bias is None else out.add_(bias)
-    out = (_decoded if product.route == "decoded" else _on_fp8_units)(product, left, right, bias)
-    return out if out.shape == (rows, cols) else out[:rows, :cols].contiguous()
+    if product.route != "decoded" and (HAS_SCALED_MM or _is_direct(a.device)):
+        out = _on_fp8_units(product, left, right, bias)
+    else:
+        if product.route != "decoded":
+            warn_once(f"torch {torch.__version__} has no FP8 GEMM that te_norms knows, so FP8 is emulated")
+        out = from_torch((a.shape[0], b.shape[0]), product.out_dtype, _decoded, product, left, right, bias)
+    if out.shape[1] != cols:
+        return from_torch((rows, cols), out.dtype, _cropped, out, rows, cols)
+    return out if out.shape[0] == rows else first_rows(out, rows)

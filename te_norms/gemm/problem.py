@@ -5,13 +5,19 @@ from typing import NamedTuple
 import torch
 
 
+class Variant(NamedTuple):
+    """All of a GEMM but its sizes."""
+
+    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype]  # of a, b and the result, which is also the bias's
+    blocks: tuple[tuple[int, int], tuple[int, int]]  # the elements of a, and of b, that share a scale
+    bias: bool
+    fast_accumulation: bool
+
+
 class Problem(NamedTuple):
     """`a @ b.T` of packed, 16-byte aligned matrices, with scales laid out as `quantization.outputs` allocates them."""
 
     rows: int
     cols: int
     depth: int
-    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype]  # of a, b and the result, which is also the bias's
-    blocks: tuple[tuple[int, int], tuple[int, int]]
-    bias: bool
-    fast_accumulation: bool
+    variant: Variant

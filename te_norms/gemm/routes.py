@@ -13,8 +13,9 @@ import torch
 
 from te_norms.quantization.formats import ENCODINGS
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, MX_BLOCK, ROW, TENSOR, WHOLE, Spec
-from te_norms.runtime.device import Capabilities, warn_once
+from te_norms.runtime.device import Capabilities
 from te_norms.runtime.options import encodable
+from te_norms.runtime.slow_paths import warn_once
 
 _BLOCK_NAMES = {TENSOR: "per-tensor", ROW: "per-row", BLOCK_1D: "1x128", BLOCK_2D: "128x128", MX_BLOCK: "MXFP8"}
 

@@ -52,7 +52,7 @@ def _store_partials(
         tl.store(partials + index * cols + col, tl.sum(dbias, 0), col < cols)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def norm_backward_kernel(
     inputs: tl.tuple, targets: tl.tuple, rows: tl.tensor, TILE: tl.constexpr, NORM: tl.constexpr, SUMS: tl.constexpr
 ) -> None:
@@ -65,9 +65,9 @@ def norm_backward_kernel(
         dweights += (tl.zeros((TILE.rows, TILE.chunk), tl.float32),)
         dbiases += (tl.zeros((TILE.rows, TILE.chunk), tl.float32),)
 
-    blocks = (rows + (TILE.rows - 1)) // TILE.rows
-    for block in tl.range(tl.program_id(0), blocks, tl.num_programs(0), num_stages=TILE.stages):
-        row = (block + tl.zeros((), tl.int64)) * TILE.rows + tl.arange(0, TILE.rows)
+    groups = (rows + (TILE.rows - 1)) // TILE.rows
+    for group in tl.range(tl.program_id(0), groups, tl.num_programs(0), num_stages=TILE.stages):
+        row = (group + tl.zeros((), tl.int64)) * TILE.rows + tl.arange(0, TILE.rows)
         masks, units, dunits, added, next_dweights, next_dbiases = (), (), (), (), (), ()
         for i in tl.static_range(TILE.chunks):
             masks += ((row < rows)[:, None] & (cols[i] < TILE.width)[None, :],)
@@ -106,7 +106,7 @@ def _last_load(pointer: tl.tensor, stride: tl.tensor, row: tl.tensor, col: tl.te
     return tl.load(pointer + row[:, None] * stride + col[None, :], mask, other=0.0, eviction_policy="evict_first")
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def rereading_backward_kernel(
     inputs: tl.tuple, targets: tl.tuple, rows: tl.tensor, TILE: tl.constexpr, NORM: tl.constexpr, SUMS: tl.constexpr
 ) -> None:
@@ -157,7 +157,7 @@ def rereading_backward_kernel(
         _store_partials(targets.partials, dweights[i], dbiases[i], share, count, cols[i], TILE.width, SUMS)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def wide_projections_kernel(
     inputs: tl.tuple, row_terms: tl.tensor, rows: tl.tensor, cols: tl.tensor, CHUNK: tl.constexpr, NORM: tl.constexpr
 ) -> None:
@@ -176,7 +176,7 @@ def wide_projections_kernel(
     tl.store(row_terms + rows + row, tl.sum(total, 1) / cols)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def wide_backward_kernel(
     inputs: tl.tuple,
     targets: tl.tuple,
@@ -194,8 +194,8 @@ def wide_backward_kernel(
     col = tl.program_id(0) % strips * CHUNK + tl.arange(0, CHUNK)
     dweight = tl.zeros((ROWS, CHUNK), tl.float32)
     dbias = tl.zeros((ROWS, CHUNK), tl.float32)
-    for block in range(share, (rows + (ROWS - 1)) // ROWS, count):
-        row = (block + tl.zeros((), tl.int64)) * ROWS + tl.arange(0, ROWS)
+    for group in range(share, (rows + (ROWS - 1)) // ROWS, count):
+        row = (group + tl.zeros((), tl.int64)) * ROWS + tl.arange(0, ROWS)
         mask = (row < rows)[:, None] & (col < cols)[None, :]
         dy, unit = _load_terms(inputs, row, col, rows, mask)
         dweight += dy * unit

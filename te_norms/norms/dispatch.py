@@ -9,6 +9,7 @@ from te_norms.quantization.outputs import Outputs, Request, allocate, write_outp
 from te_norms.runtime.device import holds_data, runs_kernels
 from te_norms.runtime.ops import lazy_module, op
 from te_norms.runtime.shapes import row_count
+from te_norms.runtime.steps import empty
 
 _kernels = lazy_module("te_norms.norms.launchers")
 
@@ -49,16 +50,16 @@ def norm_forward(
     shape, device, rows = x.shape, x.device, row_count(x)
     result = NormResult(
         allocate(request, shape, device),
-        None if sum_dtype is None else torch.empty(shape, dtype=sum_dtype, device=device),
-        torch.empty(rows, dtype=torch.float32, device=device) if options.centered else None,
-        torch.empty(rows, dtype=torch.float32, device=device),
+        None if sum_dtype is None else empty(shape, sum_dtype, device),
+        empty((rows,), torch.float32, device) if options.centered else None,
+        empty((rows,), torch.float32, device),
     )
     write_norm(options, request, x, residual, weight, bias, result, scale, amax)
     return result
 
 
 @op
-def norm_replay(
+def norm_rebuild(
     options: NormOptions,
     request: Request,
     x: Tensor,
@@ -71,7 +72,7 @@ def norm_replay(
     """The forward's output again, from its statistics: backward builds the transposed copy this way."""
     out = allocate(request, x.shape, x.device)
     if runs_kernels(x):
-        _kernels().replay(options, request, x, mean, rstd, weight, bias, out, scale, None)
+        _kernels().rebuild(options, request, x, mean, rstd, weight, bias, out, scale, None)
     elif holds_data(x):
         write_outputs(torch_path.normalized(options, x, mean, rstd, weight, bias), request, out, scale, None)
     return out
@@ -91,10 +92,10 @@ def norm_backward(
     """The gradients for the normalised tensor `x`, with `dsummed`, the residual stream's own gradient, added."""
     shape, device = x.shape, x.device
     grads = NormGradients(
-        None if dtypes.input is None else torch.empty(shape, dtype=dtypes.input, device=device),
-        None if dtypes.residual is None else torch.empty(shape, dtype=dtypes.residual, device=device),
-        None if dtypes.weight is None else torch.empty(shape[-1], dtype=dtypes.weight, device=device),
-        None if dtypes.bias is None else torch.empty(shape[-1], dtype=dtypes.bias, device=device),
+        None if dtypes.input is None else empty(shape, dtypes.input, device),
+        None if dtypes.residual is None else empty(shape, dtypes.residual, device),
+        None if dtypes.weight is None else empty(shape[-1:], dtypes.weight, device),
+        None if dtypes.bias is None else empty(shape[-1:], dtypes.bias, device),
     )
     if runs_kernels(x):
         _kernels().backward(options, dtypes.sm_margin, dy, x, mean, rstd, weight, dsummed, grads)

@@ -91,7 +91,7 @@ def _as_measured(
     return statistic
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def norm_forward_kernel(
     source: tl.tuple,
     weight: tl.tensor,
@@ -176,8 +176,8 @@ def wide_statistics_kernel(
     tl.store(rstds + row, tl.rsqrt(_row_mean(squares, cols) + eps))
 
 
-@triton.jit
-def norm_replay_kernel(
+@triton.jit(do_not_specialize=["rows"])
+def norm_rebuild_kernel(
     x: tl.tensor,
     stride: tl.tensor,
     weight: tl.tensor,

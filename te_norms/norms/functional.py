@@ -1,7 +1,7 @@
 """`rms_norm` and `layer_norm`."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from te_norms.norms.dispatch import norm_forward
 from te_norms.norms.stage import (
+    Gradients,
     check_norm_arguments,
     check_sm_margin,
     check_weight_offset,
@@ -17,124 +18,98 @@ from te_norms.norms.stage import (
     norm_options,
     sum_dtype_of,
 )
-from te_norms.norms.types import GradientDtypes, NormOptions
-from te_norms.quantization.outputs import Outputs, Request
-from te_norms.quantization.quantizers import Order, Quantizer, order_for, request_for, wrap_result
+from te_norms.norms.types import GradientDtypes, NormOptions, NormResult
+from te_norms.quantization.order import Order
+from te_norms.quantization.outputs import Request
+from te_norms.quantization.quantizers import Quantizer, order_for
 from te_norms.quantization.tensor import anchor_and_parts, mark_constant
 from te_norms.runtime.checks import check_companion, check_dtype, check_float_tensor, check_input
-from te_norms.runtime.device import capabilities
 from te_norms.runtime.dtensor import TokenShards, is_dtensor
-from te_norms.runtime.ops import dispatch_modes, graph_entry, refuse_double_backward
-from te_norms.runtime.tape import Tensors, run_taped
+from te_norms.runtime.ops import graph_entry, refuse_double_backward
+from te_norms.runtime.replay import is_rehearsal, replayed
+from te_norms.runtime.steps import empty
 
 
-class NormPlan(NamedTuple):
-    options: NormOptions
-    request: Request
+class NormCall(NamedTuple):
+    """The arguments of a norm, besides its tensors and its order."""
+
+    centered: bool
+    eps: float
+    weight_offset: float
+    casting_mode: str
+    casting_dtype: torch.dtype
+    out_dtype: torch.dtype
     sum_dtype: torch.dtype | None
-    return_input: bool  # the input is the residual stream
-    return_stats: bool
-    sm_margin: int
+    keep_dense: bool
+    return_residual: bool
+    return_stats: bool = False
+    sm_margin: int = 0
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(
-    centered: bool,
-    eps: float,
-    weight_offset: float,
-    casting_mode: str,
-    x_dtype: torch.dtype,
-    out_dtype: torch.dtype,
-    sum_dtype: torch.dtype | None,
-    usage: tuple[str | None, bool, bool],
-    keep_dense: bool,
-    return_residual: bool,
-    return_stats: bool,
-    sm_margin: int,
-) -> NormPlan:
-    options = norm_options(centered, eps, weight_offset, casting_mode, x_dtype)
-    check_dtype("out_dtype", out_dtype)
-    check_dtype("residual_dtype", sum_dtype or x_dtype)
-    check_sm_margin(sm_margin)
-    if keep_dense and usage[0] is None:
+def _checked_options(call: NormCall, casts: bool) -> NormOptions:
+    check_dtype("out_dtype", call.out_dtype)
+    check_dtype("residual_dtype", call.sum_dtype or call.out_dtype)
+    check_sm_margin(call.sm_margin)
+    if call.keep_dense and not casts:
         raise ValueError("keep_high_precision=True needs a quantizer")
-    request = request_for(*usage, out_dtype, keep_dense)
-    return NormPlan(options, request, sum_dtype, return_residual and sum_dtype is None, return_stats, sm_margin)
+    return norm_options(*call[:5])
 
 
-def _replayed(function: Callable[..., Tensors], options: tuple[Any, ...], tensors: Tensors, x: Tensor) -> Tensors:
-    if dispatch_modes() or not (device := capabilities(x.device)).kernels:
-        return function(*options, *tensors)
-    return run_taped(
-        functools.partial(function, *options), function, (), (options, device, x.shape), tensors, x.device
-    )[0]
+def _norm_gradients(options: NormOptions, wanted: GradientDtypes, tensors: tuple[Any, ...]) -> Gradients:
+    return norm_gradients(options, wanted, *tensors)
 
 
-def _flat_forward(*arguments: Any) -> Tensors:
-    out, *saved = norm_forward(*arguments)
-    return *saved, *out
+def _norm_forward(
+    options: NormOptions, request: Request, sum_dtype: Any, wanted: GradientDtypes | None, tensors: tuple[Any, ...]
+) -> NormResult:
+    result = norm_forward(options, request, sum_dtype, *tensors)
+    if wanted is not None and is_rehearsal():
+        h = tensors[0] if result.summed is None else result.summed
+        dy = empty(h.shape, request.dtype, h.device)
+        norm_gradients(options, wanted, dy, result.summed, h, result.mean, result.rstd, tensors[2])
+    return result
 
 
 def _forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, plan: NormPlan, order: Order
-) -> tuple[tuple[Any, ...], Tensors]:
-    """The five `anchor_and_parts`, mean, rstd and the residual stream; then the sum, mean and rstd for backward."""
-    flat = _replayed(_flat_forward, plan[:3], (x, residual, weight, bias, *order[3:]), x)
-    summed, mean, rstd = saved = flat[:3]
-    stats = (mean, rstd) if plan.return_stats else (None, None)
-    parts = anchor_and_parts(Outputs._make(flat[3:]), x.shape, plan.request.dtype, x)
-    return (*parts, *stats, x if plan.return_input else summed), saved
+    tensors: tuple[Any, ...], call: NormCall, order: Order, wanted: GradientDtypes | None
+) -> tuple[tuple[Any, ...], NormOptions, NormResult]:
+    """First what the Function returns: the five `anchor_and_parts`, mean, rstd and the residual stream."""
+    x, options = tensors[0], _checked_options(call, order.spec is not None)
+    request, slot = order.resolve(call.out_dtype, call.keep_dense)
+    result = replayed(_norm_forward, (options, request, call.sum_dtype, wanted), x.device, tensors + slot)
+    stats = (result.mean, result.rstd) if call.return_stats else (None, None)
+    stream = x if call.return_residual and result.summed is None else result.summed
+    return (*anchor_and_parts(result.out, x.shape, call.out_dtype, x), *stats, stream), options, result
 
 
-class Normalize(torch.autograd.Function):
+class _Normalize(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        residual: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        plan: NormPlan,
-        order: Order,
-    ) -> tuple[Any, ...]:
-        results, (summed, mean, rstd) = _forward(x, residual, weight, bias, plan, order)
-        if plan.return_stats or order[0] is not None:
+    def forward(ctx: Any, call: NormCall, order: Order, *tensors: Any) -> tuple[Any, ...]:
+        """`tensors` are the input, the residual, the weight and the bias."""
+        ctx.wanted = GradientDtypes._make((*map(gradient_dtype, tensors), call.sm_margin))
+        results, ctx.options, (_, summed, mean, rstd) = _forward(tensors, call, order, ctx.wanted)
+        if call.return_stats or order.spec is not None:
             mark_constant(ctx, *results[1:7])
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x if summed is None else summed, mean, rstd, weight)
-        ctx.options = plan.options
-        ctx.wanted = GradientDtypes._make((*map(gradient_dtype, (x, residual, weight, bias)), plan.sm_margin))
+        ctx.save_for_backward(tensors[0] if summed is None else summed, mean, rstd, tensors[2])
         return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         tensors: tuple[Any, ...] = (grads[0], grads[-1], *ctx.saved_tensors)
-        return *_replayed(norm_gradients, (ctx.options, ctx.wanted), tensors, tensors[2]), None, None
+        return None, None, *replayed(_norm_gradients, (ctx.options, ctx.wanted), tensors[2].device, tensors)
 
 
 @graph_entry
-def _apply(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    order: Order,
-    centered: bool,
-    eps: float,
-    weight_offset: float,
-    sm_margin: int,
-    casting_mode: str,
-    out_dtype: torch.dtype,
-    sum_dtype: torch.dtype | None,
-    flags: tuple[bool, bool, bool],
+def normalize(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, call: NormCall, order: Order
 ) -> tuple[Any, ...]:
-    # The conversions turn Dynamo's symbolic numbers back into constants.
-    numbers = float(eps), float(weight_offset)
-    plan = _plan(centered, *numbers, casting_mode, x.dtype, out_dtype, sum_dtype, order[:3], *flags, int(sm_margin))
+    """The five `anchor_and_parts`, mean, rstd and the residual stream, from tensors that have been checked."""
     if torch.is_grad_enabled():
-        return Normalize.apply(x, residual, weight, bias, plan, order)
-    return _forward(x, residual, weight, bias, plan, order)[0]
+        return _Normalize.apply(call, order, x, residual, weight, bias)
+    return _forward((x, residual, weight, bias), call, order, None)[0]
 
 
 def _normalized_dims(
@@ -203,10 +178,12 @@ def _norm(
         sum_dtype = residual_dtype
 
     order = order_for(quantizer, x)
-    flags = (keep_high_precision, return_residual, return_stats)
-    settings = (centered, eps, weight_offset, sm_margin, casting_mode, out_dtype or x.dtype, sum_dtype, flags)
-    results = _apply(x, residual, weight, bias, order, *settings)
-    y = wrap_result(order, results, keep_high_precision) if dims == 1 else results[0].view(shape)
+    call = NormCall(
+        centered, float(eps), float(weight_offset), casting_mode, x.dtype, out_dtype or x.dtype, sum_dtype,
+        keep_high_precision, return_residual, return_stats, int(sm_margin),
+    )  # fmt: skip
+    results = normalize(x, residual, weight, bias, call, order)
+    y = order.deliver(results, keep_high_precision) if dims == 1 else results[0].view(shape)
     if not (has_stream or return_stats):
         return y
     stats = [stat.view(shape[:-dims]) for stat in results[5:7] if stat is not None]

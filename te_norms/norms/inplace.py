@@ -1,6 +1,5 @@
 """`fused_add_rms_norm_`: the residual add and RMSNorm, written over their inputs."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -9,14 +8,16 @@ from torch import Tensor
 from te_norms.norms.dispatch import write_norm
 from te_norms.norms.overlap import overlap, overlaps_itself
 from te_norms.norms.stage import check_norm_arguments, check_weight_offset, norm_options
-from te_norms.norms.types import NormResult
-from te_norms.quantization.outputs import Outputs, allocate
-from te_norms.quantization.quantizers import Order, Quantizer, order_for, request_for, wrap_result
+from te_norms.norms.types import NormOptions, NormResult
+from te_norms.quantization.order import Order
+from te_norms.quantization.outputs import Outputs, Request, allocate
+from te_norms.quantization.quantizers import Quantizer, order_for
 from te_norms.quantization.tensor import Parts
 from te_norms.runtime.checks import check_float_tensor, check_input
-from te_norms.runtime.ops import dispatch_modes, graph_entry
+from te_norms.runtime.internals import dispatch_mode_count
+from te_norms.runtime.ops import graph_entry
 from te_norms.runtime.options import decode, encode
-from te_norms.runtime.shapes import as_matrix, row_count
+from te_norms.runtime.shapes import as_matrix, has_even_rows, row_count
 
 # A tile of narrower rows can have fewer elements than threads, and one warp could then read what another has written.
 _MIN_DIRECT_WIDTH = 32
@@ -38,14 +39,12 @@ def _writable_rows(x: Tensor) -> Tensor | None:
         return None
     if x.is_contiguous():
         return x
-    leading = [(size, stride) for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
-    even = all(outer[1] == size * stride for outer, (size, stride) in itertools.pairwise(leading))
-    return as_matrix(x) if even and x.stride(-1) == 1 else None
+    return as_matrix(x) if has_even_rows(x) else None
 
 
 def _overwrite(
-    options: str,
-    request: str,
+    options: NormOptions,
+    request: Request,
     x: Tensor,
     residual: Tensor,
     weight: Tensor | None,
@@ -65,7 +64,7 @@ def _overwrite(
     summed = residual.new_empty(x.shape) if residual_rows is None else residual_rows
     rstd = torch.empty(row_count(x), dtype=torch.float32, device=x.device)
     result = NormResult(Outputs(dense, data, scale_inv, data_t, scale_inv_t), summed, None, rstd)
-    write_norm(decode(options), decode(request), x, residual, weight, None, result, scale, amax)
+    write_norm(options, request, x, residual, weight, None, result, scale, amax)
     if x_rows is None:
         x.copy_(dense)
     if residual_rows is None:
@@ -73,8 +72,14 @@ def _overwrite(
 
 
 # The FP8 buffers are arguments, because a traced op that mutates cannot return optional tensors.
-_MUTATED = ("x", "residual", "amax", "data", "scale_inv", "data_t", "scale_inv_t")
-_registered = torch.library.custom_op("te_norms::fused_add_rms_norm_", _overwrite, mutates_args=_MUTATED)
+@torch.library.custom_op(
+    "te_norms::fused_add_rms_norm_",
+    mutates_args=("x", "residual", "amax", "data", "scale_inv", "data_t", "scale_inv_t"),
+    schema="(str options, str request, Tensor(a!) x, Tensor(b!) residual, Tensor? weight, Tensor? scale, "
+    "Tensor(c!)? amax, Tensor(d!)? data, Tensor(e!)? scale_inv, Tensor(f!)? data_t, Tensor(g!)? scale_inv_t) -> ()",
+)
+def _registered(options: str, request: str, *tensors: Any) -> None:
+    _overwrite(decode(options), decode(request), *tensors)
 
 
 @graph_entry
@@ -82,13 +87,13 @@ def _apply(
     x: Tensor, residual: Tensor, weight: Tensor | None, order: Order, eps: float, offset: float, casting_mode: str
 ) -> Parts:
     options = norm_options(False, float(eps), float(offset), casting_mode, x.dtype)
-    request = request_for(*order[:3], x.dtype, True)
-    parts: Any = (None,) * 4 if order[0] is None else allocate(request._replace(dense=False), x.shape, x.device)[1:5]
-    arguments: Any = (encode(options), encode(request), x, residual, weight, *order[3:], *parts)
-    if dispatch_modes():
-        _registered(*arguments)
+    request, slot = order.resolve(x.dtype, True)
+    parts: Any = (None,) * 4 if order.spec is None else allocate(request._replace(dense=False), x.shape, x.device)[1:5]
+    tensors: Any = (x, residual, weight, *slot, *parts)
+    if dispatch_mode_count():
+        _registered(encode(options), encode(request), *tensors)
     else:
-        _overwrite(*arguments)
+        _overwrite(options, request, *tensors)
         torch.autograd.graph.increment_version((x, residual))  # so that a backward that saved either one fails
     return parts
 
@@ -121,4 +126,4 @@ def fused_add_rms_norm_(
                 )
     order = order_for(quantizer, x)
     parts = _apply(x, residual, weight, order, eps, weight_offset, casting_mode)
-    return wrap_result(order, (x, *parts), True), residual
+    return order.deliver((x, *parts), True), residual

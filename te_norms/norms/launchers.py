@@ -11,7 +11,7 @@ from te_norms.norms.backward_kernels import (
     wide_backward_kernel,
     wide_projections_kernel,
 )
-from te_norms.norms.forward_kernels import norm_forward_kernel, norm_replay_kernel, wide_statistics_kernel
+from te_norms.norms.forward_kernels import norm_forward_kernel, norm_rebuild_kernel, wide_statistics_kernel
 from te_norms.norms.rows import RowPlan, row_grid
 from te_norms.norms.types import NormGradients, NormOptions, NormResult
 from te_norms.quantization.outputs import Outputs, Request
@@ -21,6 +21,8 @@ from te_norms.runtime.device import Capabilities, capabilities
 from te_norms.runtime.launch import Launch
 from te_norms.runtime.reduce import sum_partials
 from te_norms.runtime.shapes import ceil_div, packed, row_count, strided_rows
+from te_norms.runtime.sizes import derived
+from te_norms.runtime.steps import empty
 from te_norms.runtime.tuning import MAX_HELD_WIDTHS, MAX_RESIDENT_WIDTH, RowTile, plan_cache, row_tile_for
 
 _WIDE_CHUNK = 4096
@@ -71,18 +73,20 @@ def _forward_plan(
     options: NormOptions, request: Request, width: int, adds: bool, has_scale: bool, record: bool, device: Capabilities
 ) -> RowPlan:
     family = "add_norm_forward" if adds else "layer_norm_forward" if options.centered else "norm_forward"
-    kernels = (norm_forward_kernel, norm_replay_kernel)
+    kernels = (norm_forward_kernel, norm_rebuild_kernel)
     return RowPlan(*kernels, family, (_constants(options),), request, width, has_scale, record, device)
 
 
 @plan_cache
-def _replay_plan(
+def _rebuild_plan(
     options: NormOptions, request: Request, has_scale: bool, record: bool, device: Capabilities
 ) -> TilePlan:
-    return TilePlan.of(norm_replay_kernel, "norm_replay", (_constants(options),), device, (request, has_scale, record))
+    return TilePlan.of(
+        norm_rebuild_kernel, "norm_rebuild", (_constants(options),), device, (request, has_scale, record)
+    )
 
 
-def replay(
+def rebuild(
     options: NormOptions,
     request: Request,
     x: Tensor,
@@ -94,7 +98,7 @@ def replay(
     scale: Tensor | None,
     amax: Tensor | None,
 ) -> None:
-    plan = _replay_plan(options, request, scale is not None, amax is not None, capabilities(x.device))
+    plan = _rebuild_plan(options, request, scale is not None, amax is not None, capabilities(x.device))
     inputs = (*strided_rows(x), packed(weight), packed(bias), mean, rstd)
     plan.run(inputs, row_count(x), x.shape[-1], out, scale, amax, x.device)
 
@@ -111,11 +115,11 @@ def forward(
     amax: Tensor | None,
 ) -> None:
     out, summed, mean, rstd = result
-    device, width, rows = x.device, x.shape[-1], row_count(x)
+    device, width, rows = x.device, int(x.shape[-1]), row_count(x)
     source = (*strided_rows(x), *strided_rows(residual), *strided_rows(summed))
     if width > MAX_RESIDENT_WIDTH:
         _WIDE_STATISTICS(rows, device, (source, mean, rstd, options.eps, width))
-        replay(options, request, x if summed is None else summed, mean, rstd, weight, bias, out, scale, amax)
+        rebuild(options, request, x if summed is None else summed, mean, rstd, weight, bias, out, scale, amax)
         return
     adds = residual is not None
     plan = _forward_plan(options, request, width, adds, scale is not None, amax is not None, capabilities(device))
@@ -151,14 +155,14 @@ def backward(
     dsummed: Tensor | None,
     grads: NormGradients,
 ) -> None:
-    device, width, rows = x.device, x.shape[-1], row_count(x)
+    device, width, rows = x.device, int(x.shape[-1]), row_count(x)
     totals = tuple(grad for grad in grads[2:] if grad is not None)
     sums = ParameterSums(grads.weight is not None, grads.bias is not None)
     tile, main, projections = _backward_plan(options, width, sums)
     strips = 1 if projections is None else ceil_div(width, tile.chunk)
     programs = max(capabilities(device).multiprocessors - sm_margin, 1) * tile.programs_per_sm
-    shares = min(ceil_div(rows, tile.rows), ceil_div(programs, strips))
-    partials = torch.empty(len(totals), shares, width, dtype=torch.float32, device=device) if totals else None
+    shares = derived(min, ceil_div(rows, tile.rows), ceil_div(programs, strips))
+    partials = empty((len(totals), shares, width), torch.float32, device) if totals else None
 
     vectors = (packed(mean), packed(rstd), packed(weight))
     inputs = BackwardInputs(*strided_rows(dy), *strided_rows(x), *strided_rows(dsummed), *vectors)
@@ -168,7 +172,7 @@ def backward(
     else:
         row_terms = None
         if grads.input is not None:
-            row_terms = torch.empty(2, rows, dtype=torch.float32, device=device)
+            row_terms = empty((2, rows), torch.float32, device)
             projections(rows, device, (inputs, row_terms, rows, width))
         main(shares * strips, device, (inputs, targets, row_terms, rows, width))
     if partials is not None:

@@ -1,7 +1,7 @@
 """The row skeleton: the passes by which a kernel that holds whole rows answers a request.
 
 A row kernel's parameters are its inputs, then `rows, sink`, then `FORMAT, TILE` and its own options. It saves its
-statistics, and a tile kernel that replays them does what a row cannot: transposes, square blocks, and the cast after
+statistics, and a tile kernel that rebuilds them does what a row cannot: transposes, square blocks, and the cast after
 a whole-tensor amax.
 """
 
@@ -81,7 +81,7 @@ class RowPlan:
             tile = row_tile_for(family, pass_kind((fmt,)), width)
             grid = row_grid(tile, width, fmt.pad, fmt.block_cols if fmt.rowwise else 1)
             self.launches.append((Launch(row_kernel, (fmt, grid, *options), tile.warps), tile.rows))
-        self.tiles = None if tiled.idle else TilePlan(tile_kernel, "norm_replay", options, (tiled,), (tile_measuring,))
+        self.tiles = None if tiled.idle else TilePlan(tile_kernel, "norm_rebuild", options, (tiled,), (tile_measuring,))
 
     def run(
         self,

@@ -4,14 +4,14 @@ import contextlib
 import functools
 import importlib.util
 import os
-import threading
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+
+from te_norms.runtime.internals import FakeTensor, function_modes, stream_of_gpu
+from te_norms.runtime.slow_paths import warn_once
 
 BACKENDS = ("auto", "torch", "triton")
 
@@ -25,10 +25,6 @@ class Capabilities(NamedTuple):
     mx_gemm: bool = False
     fnuz: bool = False  # the FP8 units take AMD's FNUZ formats
     multiprocessors: int = 4
-
-
-class SlowPathWarning(UserWarning):
-    """Work is taking a slower route than the one asked for."""
 
 
 def target_capabilities(target: str, multiprocessors: int = 4) -> Capabilities:
@@ -116,29 +112,23 @@ def runs_kernels(x: Tensor) -> bool:
     return holds_data(x) and x.numel() > 0 and capabilities(x.device).kernels
 
 
-class _Thread(threading.local):
-    has_context = False
+def current_stream(device: torch.device) -> int:
+    """The driver's handle of it; 0 off a GPU."""
+    return stream_of_gpu(device.index) if device.type == "cuda" else 0
 
 
-_THREAD = _Thread()
+def made_current(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    return torch.cuda.device(device.index if device.type == "cuda" else -1)  # -1 changes nothing
 
 
-def ensure_context() -> None:
-    """A thread that has only been given cached memory has no CUDA context yet, and the driver's calls need one."""
-    if not _THREAD.has_context:
-        torch.cuda.set_device(torch.cuda.current_device())
-        _THREAD.has_context = True
+def capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def default_device() -> torch.device:
     """Where new parameters go: the device of an enclosing `with torch.device(...)`, else CUDA if present."""
     chosen = torch.get_default_device()
-    modes = torch.overrides._get_current_function_mode_stack()
-    if chosen.type != "cpu" or any(type(mode).__name__ == "DeviceContext" for mode in modes):
+    if chosen.type != "cpu" or any(type(mode).__name__ == "DeviceContext" for mode in function_modes()):
         return chosen
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    warnings.warn(message, SlowPathWarning, stacklevel=2)

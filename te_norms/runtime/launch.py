@@ -1,99 +1,110 @@
 """Launches a Triton kernel without the per-call work of `kernel[grid]`."""
 
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import triton
-from triton.backends.compiler import BaseBackend
 
-from te_norms.runtime.recorder import RECORDING, Recorder
+from te_norms.runtime import compiler
+from te_norms.runtime.building import built
+from te_norms.runtime.compiler import Pointer, Record, pointer_to
+from te_norms.runtime.device import made_current
+from te_norms.runtime.driver import Function
+from te_norms.runtime.sizes import Size
+from te_norms.runtime.slow_paths import summary, warn_once
+from te_norms.runtime.steps import call_on_stream, run_in_torch
 
-# Releases whose binder and launcher the direct route is tested against. Any other goes through `kernel[grid]`.
-DIRECT_LAUNCH_RELEASES = ("3.6",)
-DIRECT = (
-    ".".join(triton.__version__.split(".")[:2]) in DIRECT_LAUNCH_RELEASES
-    and not triton.knobs.runtime.interpret
-    and not torch.version.hip  # ROCm also specialises on the size of each allocation
-)
+_INT32_END = 2**31
+_ANY_COUNT, _ANY_FLOAT = 17, 0.5
+_INTEGERS = frozenset((int, Size))
+_kernel_variant = functools.cache(lambda *description: object())  # equal launches share their binaries
 
 
-def specialization(arguments: tuple[Any, ...]) -> Any:
-    """All that Triton compiles into a kernel from its run-time arguments: types, `None`s, alignment, integer classes.
+def _examples(arguments: Sequence[Any], device: torch.device, values: list[Any], are_counts: Any) -> tuple[Any, ...]:
+    """An example of each argument's class, which is all that a binary may assume. Appends what a launch passes.
 
-    Triton's own binder computes it, because a term missed here would silently run the wrong binary.
+    Triton compiles in dtypes, `None`s, integers that are 1, and which integers and addresses 16 divides. Kernels are
+    compiled from these examples, and so cannot depend on anything else.
     """
-    return triton._C.libtriton.native_specialize_impl(BaseBackend, arguments, False, True, True)
+    examples = []
+    for argument, is_count in zip(arguments, are_counts, strict=False):
+        kind = type(argument)
+        if argument is None:
+            example: Any = None
+        elif kind in _INTEGERS:
+            if is_count:
+                example = _ANY_COUNT
+            elif argument == 1:
+                examples.append(1)
+                continue
+            else:
+                example = (17 if argument % 16 else 16) + (_INT32_END if argument >= _INT32_END else 0)
+            values.append(argument)
+        elif kind is float:
+            example = _ANY_FLOAT
+            values.append(argument)
+        elif isinstance(argument, tuple):
+            example = tuple.__new__(kind, _examples(argument, device, values, (is_count,) * len(argument)))
+        elif argument.device != device:
+            raise ValueError(f"a kernel on {device} was given a tensor on {argument.device}")
+        else:
+            address = argument.data_ptr()
+            example = pointer_to(argument.dtype, not address % 16)
+            values.append(address)
+        examples.append(example)
+    return tuple(examples)
 
 
-def launch_settings(compiled: Any) -> tuple[Any, ...]:
-    """What Triton's C launcher takes between the stream and the kernel's arguments: no scratch memory or hooks."""
-    flags = compiled.run.launch_cooperative_grid, compiled.run.launch_pdl
-    return compiled.function, *flags, None, None, compiled.packed_metadata, None, None, None
+def _codes(examples: Sequence[Any]) -> Iterator[str]:
+    for example in examples:
+        if isinstance(example, tuple):
+            yield from _codes(example)
+        elif isinstance(example, Pointer):
+            yield "Q"
+        elif isinstance(example, float):
+            yield "f"
+        elif example not in (None, 1):
+            yield "q" if example >= _INT32_END else "i"
 
 
-class Record:
-    """A NamedTuple of constants as one opaque object: Triton would take the tuple apart, and fail on its strings."""
-
-    def __init__(self, fields: Any) -> None:
-        self._text = repr(fields)
-        for name, value in fields._asdict().items():
-            # The compiler wants these wrapped, and the interpreter bare.
-            wrap = type(value) in (str, int) and not triton.knobs.runtime.interpret
-            setattr(self, name, triton.language.constexpr(value) if wrap else value)
-
-    def __repr__(self) -> str:
-        return self._text
-
-    def __eq__(self, other: object) -> bool:
-        return repr(self) == repr(other)
-
-    def __hash__(self) -> int:
-        return hash(repr(self))
+def _warn_of_slow_launches(cause: str) -> None:
+    warn_once(f"kernels are launched through Triton, which takes more host time, because {cause}")
 
 
 class Launch:
-    """A kernel with its compile-time arguments, which come last in its signature."""
+    """A kernel with its compile-time arguments, which come last in its signature.
 
-    __slots__ = ("_compiled", "constants", "kernel", "options")
+    The kernel lists as `do_not_specialize` the parameters that follow the token count, so one binary serves them all.
+    """
 
     def __init__(self, kernel: Any, constants: tuple[Any, ...], warps: int, registers: int | None = None) -> None:
         self.kernel = kernel
         self.options = {"num_warps": warps} | ({"maxnreg": registers} if registers else {})
         self.constants = tuple(Record(value) if isinstance(value, tuple) else value for value in constants)
-        self._compiled: dict[Any, Any] = {}
+        self._are_counts = compiler.unspecialized_parameters(kernel)
+        self._variant = _kernel_variant(kernel.fn, constants, warps, registers)
 
     def __call__(self, programs: int, device: torch.device, arguments: tuple[Any, ...]) -> None:
-        if RECORDING.recorder is not None:
-            self._record(RECORDING.recorder, programs, device, arguments)
+        values: list[Any] = []
+        examples = _examples(arguments, device, values, self._are_counts)
+        function = None
+        if (obstacle := compiler.launch_obstacle(device)) is None:
+            function = built((self._variant, examples, device), device, self._build, examples)
+        elif device.type == "cuda":
+            _warn_of_slow_launches(obstacle)
+        if function is None:
+            run_in_torch(self._through_triton, programs, device, arguments)
         else:
-            self.run(programs, device, arguments)
+            call_on_stream(function.launch, device, programs, *values)
 
-    def _record(self, recorder: Recorder, programs: int, device: torch.device, arguments: tuple[Any, ...]) -> None:
-        with torch._C.DisableTorchFunction():
-            compiled = self.run(programs, device, arguments)
-        if compiled is None or compiled.run.global_scratch_size or compiled.run.profile_scratch_size:
-            recorder.add_call(self, (programs, device, arguments), {})
-            return
-        values = *launch_settings(compiled), *arguments, *self.constants
-        recorder.add_address_call(compiled.run.launch, (programs, 1, 1), values)
+    def _build(self, examples: tuple[Any, ...]) -> Function | str:
+        try:
+            compiled = compiler.compile_kernel(self.kernel, examples + self.constants, self.options)
+            return compiler.load(compiled, list(_codes(examples)))
+        except Exception as error:  # if the kernel itself is at fault, Triton's own launch will raise
+            return f"{self.kernel.fn.__name__} is launched through Triton, which is slower: {summary(error)}"
 
-    def run(self, programs: int, device: torch.device, arguments: tuple[Any, ...]) -> Any:
-        """Launches, and returns the compiled kernel if it may be launched directly."""
-        index = device.index
-        if device.type == "cuda" and index != torch._C._cuda_getDevice():
-            with torch.cuda.device(index):
-                return self.run(programs, device, arguments)
-        if device.type != "cuda" or not DIRECT:
-            self._through_triton(programs, arguments)
-            return None
-        key = index, specialization(arguments)
-        compiled = self._compiled.get(key)
-        if compiled is None:
-            compiled = self._compiled[key] = self._through_triton(programs, arguments)
-        else:
-            handles = torch._C._cuda_getCurrentRawStream(index), compiled.function, compiled.packed_metadata
-            compiled.run(programs, 1, 1, *handles, None, None, None, *arguments, *self.constants)
-        return compiled
-
-    def _through_triton(self, programs: int, arguments: tuple[Any, ...]) -> Any:
-        return self.kernel[(programs,)](*arguments, *self.constants, **self.options)
+    def _through_triton(self, programs: int, device: torch.device, arguments: tuple[Any, ...]) -> None:
+        with made_current(device):
+            self.kernel[(programs,)](*arguments, *self.constants, **compiler.OPTIONS, **self.options)

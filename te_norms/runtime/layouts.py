@@ -1,39 +1,83 @@
-"""Recognises a call's tensors as laid out like an earlier call's, for less than it costs to ask each of them."""
+"""Describes the layouts of the tensors in a nest of tuples, as one object that is quick to look up."""
 
-import itertools
-import operator
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-Matcher = Callable[[Sequence[Tensor | None]], bool]
+from te_norms.runtime.internals import function_mode_count, function_modes_disabled
+
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
-_GUARDS = torch._C._dynamo.guards.TensorGuards
 
 
-def are_plain(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether sizes and strides describe them. Dynamo's guard aborts the process on a tensor that has none."""
-    return all(
-        t is None or (type(t) in _PLAIN_TYPES and t.layout == torch.strided and not t.is_nested) for t in tensors
-    )
+class Layouts:
+    """Equal outlines share one instance. An outline is the nest with each tensor's layout in place of the tensor."""
+
+    def __init__(self, outline: tuple[Any, ...]) -> None:
+        self.outline = outline
+
+    @functools.cached_property
+    def has_empty_tensor(self) -> bool:
+        return any(leaf is True for leaf in leaves(filled(self.outline, int, lambda shape, *_: 0 in shape)))
 
 
-def matcher_for(tensors: Sequence[Tensor | None]) -> Matcher:
-    """Accepts tensors with the types, devices, dtypes, shapes and strides of these plain ones, and the same repeats."""
-    model = (None, *tensors)
-    firsts: dict[int, int] = {}
-    origins = [firsts.setdefault(id(tensor), index) for index, tensor in enumerate(model)]
-    distinct = [0 < index == origin for index, origin in enumerate(origins)]  # Dynamo's guard refuses a repeat
-    check = _GUARDS(*itertools.compress(model, distinct), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    at_origins, count = operator.itemgetter(*origins), len(tensors)
+_shared_layouts = functools.lru_cache(maxsize=8192)(Layouts)
 
-    def matches(others: Sequence[Tensor | None]) -> bool:
-        given = (None, *others)
-        return (
-            len(others) == count
-            and all(map(operator.is_, given, at_origins(given)))
-            and check(*itertools.compress(given, distinct))
-        )
 
-    return matches
+class Described(NamedTuple):
+    nest: Any
+    layouts: Layouts | None  # None if a tensor is a subclass, or has no plain memory
+    tensors: list[Tensor]
+
+
+def _outline(nest: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
+    outline: list[Any] = [type(nest)]
+    for item in nest:
+        if type(item) in _PLAIN_TYPES:
+            tensors.append(item)
+            item = Tensor, item.shape, item.stride(), item.dtype, item.device, item.data_ptr() & 15
+        elif item is None:
+            pass
+        elif isinstance(item, tuple):
+            item = _outline(item, tensors)
+        elif not isinstance(item, (int, torch.dtype)):
+            raise RuntimeError("not a plain tensor")  # the kind of error that sparse and nested ones raise above
+        outline.append(item)
+    return tuple(outline)
+
+
+def describe(nest: tuple[Any, ...]) -> Described:
+    """`nest` holds tensors, sizes, dtypes and `None`."""
+    tensors: list[Tensor] = []
+    try:
+        if function_mode_count():  # it would be called for every attribute
+            with function_modes_disabled():
+                outline = _outline(nest, tensors)
+        else:
+            outline = _outline(nest, tensors)
+    except RuntimeError:
+        return Described(nest, None, tensors)
+    return Described(nest, _shared_layouts(outline), tensors)
+
+
+def filled(outline: Any, size: Callable[[int], Any], tensor: Callable[..., Any]) -> Any:
+    """The nest again, with `size(n)` for each integer and `tensor(shape, strides, dtype, device, misalignment)`."""
+    if type(outline) is not tuple:
+        return size(outline) if type(outline) is int else outline
+    kind, *items = outline
+    if kind is Tensor:
+        return tensor(tuple(map(size, items[0])), tuple(map(size, items[1])), *items[2:])
+    return tuple.__new__(kind, [filled(item, size, tensor) for item in items])
+
+
+def leaves(nest: Any) -> list[Any]:
+    return [leaf for item in nest for leaf in leaves(item)] if isinstance(nest, tuple) else [nest]
+
+
+def mapped(function: Callable[[Any], Any], nest: Any, leaf_type: Any = ()) -> Any:
+    """`nest` with `function` applied to all but its tuples, and to those of `leaf_type`."""
+    if not isinstance(nest, tuple) or isinstance(nest, leaf_type):
+        return function(nest)
+    return tuple.__new__(type(nest), [mapped(function, item, leaf_type) for item in nest])

@@ -12,14 +12,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from te_norms.runtime.options import decode, encode
+from te_norms.runtime.internals import declare_ordered_effect, dispatch_mode_count, traced_graph
+from te_norms.runtime.layouts import leaves as leaves_of
+from te_norms.runtime.options import decode, encode, specialized
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("te_norms", "FRAGMENT")
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt"}  # anything else travels as text
-
-# Nonzero under any dispatch mode: tracing, fake tensors, selective checkpointing.
-dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def _is_record(annotation: Any) -> bool:
@@ -28,10 +27,6 @@ def _is_record(annotation: Any) -> bool:
 
 def _leaf_count(annotation: Any) -> int:
     return sum(map(_leaf_count, annotation.__annotations__.values())) if _is_record(annotation) else 1
-
-
-def _flatten(value: Any) -> list[Tensor | None]:
-    return [leaf for item in value for leaf in _flatten(item)] if isinstance(value, tuple) else [value]
 
 
 def _unflatten(annotation: Any, leaves: Iterator[Tensor | None]) -> Any:
@@ -71,7 +66,7 @@ def op(body: _Function) -> _Function:
         if records_amax:
             like = next(value for value in values if isinstance(value, Tensor))
             values[-1] = like.new_zeros(1, dtype=torch.float32) if values[-1] else None
-        leaves = _flatten(body(*values)) + values[-1:] * records_amax
+        leaves = leaves_of(body(*values)) + values[-1:] * records_amax
         return leaves[0] if result_count == 1 else tuple(leaves)
 
     _LIBRARY.define(f"{body.__name__}({', '.join(parameters)}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
@@ -81,7 +76,7 @@ def op(body: _Function) -> _Function:
 
     @functools.wraps(body)
     def call(*arguments: Any) -> Any:
-        if not dispatch_modes():
+        if not dispatch_mode_count():
             return body(*arguments)
         values = [encode(value) if text else value for value, text in zip(arguments, as_text, strict=True)]
         amax = arguments[-1] if records_amax else None
@@ -102,28 +97,34 @@ def graph_entry(function: _Function) -> _Function:
     """Has Dynamo record a call to `function` unread, leaving AOTAutograd to trace the ops inside it.
 
     The body may then use caches and any other Python. Its arguments must be tensors, constants and tuples of them,
-    and it must get every tensor that it uses through them.
+    named or not, and it must get every tensor that it uses through them.
     """
-    GRAPH_ENTRIES.append(function)
+
+    @functools.wraps(function)
+    def in_graph(*arguments: Any) -> Any:
+        return function(*specialized(arguments))
+
+    GRAPH_ENTRIES.append(in_graph)
     if "te_norms.runtime.dynamo" in sys.modules:  # defined after the first compilation
-        torch.compiler.allow_in_graph(function)
+        torch.compiler.allow_in_graph(in_graph)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            # Dynamo runs imports as it traces. Registering here keeps it, and Triton, out of `import te_norms`.
-            import te_norms.runtime.dynamo  # noqa: F401
-        return function(*arguments)
+        if not torch.compiler.is_dynamo_compiling():
+            return function(*arguments)
+        # Dynamo runs imports as it traces. Registering here keeps it, and Triton, out of `import te_norms`.
+        import te_norms.runtime.dynamo  # noqa: F401
+
+        return in_graph(*arguments)
 
     return typing.cast(_Function, call)
 
 
 def _never_recomputed(registered: Any, arguments: tuple[Any, ...]) -> Any:
     """Calls an op, exempting it from any traced checkpoint: an effect cannot be repeated in a compiled backward."""
-    tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    if tracing is None:
+    if (graph := traced_graph()) is None:
         return registered(*arguments)
-    nodes = tracing.tracer.graph.nodes
+    nodes = graph.nodes
     before = len(nodes)
     result = registered(*arguments)
     for node in itertools.islice(reversed(nodes), len(nodes) - before):
@@ -139,14 +140,16 @@ def effect(schema: str, fake: Callable[..., Any] = lambda *_: None) -> Callable[
         _LIBRARY.define(body.__name__ + schema, tags=(torch.Tag.pt2_compliant_tag,))
         _LIBRARY.impl(body.__name__, body, "CompositeExplicitAutograd")
         torch.library.register_fake(name, fake, lib=_LIBRARY)
-        torch.library._register_effectful_op(name, torch._library.effects.EffectType.ORDERED, lib=_LIBRARY)
+        declare_ordered_effect(name, _LIBRARY)
         registered = torch.fx.has_side_effect(getattr(torch.ops.te_norms, body.__name__).default)
 
         def call(*arguments: Any) -> Any:
             return _never_recomputed(registered, arguments)
 
         call.__name__ = call.__qualname__ = body.__name__
-        return typing.cast(_Function, graph_entry(torch.fx.has_side_effect(call)))
+        entry = graph_entry(call)
+        torch.fx.has_side_effect(GRAPH_ENTRIES[-1])
+        return typing.cast(_Function, entry)
 
     return register
 

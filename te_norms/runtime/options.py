@@ -1,4 +1,4 @@
-"""Options as text, which is how they cross the dispatcher and a traced graph."""
+"""How options cross into the compiler: as constants for Dynamo, and as text for the dispatcher."""
 
 import functools
 import json
@@ -7,17 +7,16 @@ from typing import Any, TypeVar
 
 import torch
 
+from te_norms.runtime.internals import mark_constant_result
+
 _Class = TypeVar("_Class", bound=type)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _CLASSES: dict[str, type] = {}
 
 
 def at_trace_time(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without importing Dynamo.
-
-    Pass the function plain constants, as `constants` gives them.
-    """
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    """Has Dynamo call `function` as it traces, and keep the result. Pass it plain constants, as `constants` gives."""
+    mark_constant_result(function)
     return function
 
 
@@ -27,6 +26,16 @@ def constants(value: Any) -> Any:
         return tuple([constants(item) for item in value])
     if torch.compiler.is_dynamo_compiling() and isinstance(value, (int, float)):
         return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    return value
+
+
+def specialized(value: Any) -> Any:
+    """`value` with the symbolic numbers of `dynamic=True` turned back into constants."""
+    if isinstance(value, (torch.SymInt, torch.SymFloat)):
+        return int(value) if isinstance(value, torch.SymInt) else float(value)
+    if isinstance(value, tuple):
+        items = [specialized(item) for item in value]
+        return value._make(items) if hasattr(value, "_make") else tuple(items)
     return value
 
 

@@ -1,155 +1,168 @@
-"""Writes down what a function allocates, launches and asks of torch, as one line of Python for each step."""
+"""Writes down what a function allocates and calls when it is given stand-ins, and turns that into Python."""
 
-import itertools
-import threading
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
-from te_norms.runtime.shapes import round_up
+from te_norms.runtime import internals, pools
+from te_norms.runtime.layouts import leaves
+from te_norms.runtime.sizes import Size, Unrecordable
+from te_norms.runtime.stand_in import Address, StandIn, Storage, packed_strides, view_of
 
-ZEROS = "zeros"  # the fp32 scratch that one fill at the start provides
-
-
-class Step(NamedTuple):
-    """In `call`, `t3` stands for a tensor and `at_t3` for its address."""
-
-    call: str
-    target: str
-    results: list[str]
-    objects: list[str]
-    addresses: list[str]
+STREAM = Size("stream", None)
 
 
-class Allocation(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    size: int  # in bytes
+class _Step(NamedTuple):
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    result: Storage | None
 
 
-class _Recording(threading.local):
-    recorder: "Recorder | None" = None
-
-
-RECORDING = _Recording()
-
-
-def _holds_tensors(value: Any) -> bool:
-    return any(map(_holds_tensors, value)) if isinstance(value, (tuple, list)) else isinstance(value, Tensor)
-
-
-def _is_view(result: Any, args: tuple[Any, ...]) -> bool:
-    if not (isinstance(result, Tensor) and args and isinstance(args[0], Tensor)) or _holds_tensors(args[1:]):
-        return False
-    return result.numel() > 0 and result.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr()
+def _on_gpu(index: int, replay: Callable[..., Any], *tensors: Tensor) -> Any:
+    with torch.cuda.device(index):
+        return replay(*tensors)
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, inputs: list[Tensor | None], fixed: list[Tensor], device: torch.device) -> None:
+    """Its product is `bind(*sizes)`, which returns `replay(*tensors)`, or `None` for sizes that branch otherwise."""
+
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
-        self.scope: dict[str, Any] = {}
-        self.steps: list[Step] = []
-        self.allocations: dict[str, Allocation] = {}
-        self.views: dict[str, tuple[str, int]] = {}  # the tensor that each lies in, and how many bytes into it
-        self.zeros = 0
-        self.complete = True  # false once a tensor has come from somewhere other than the inputs
-        self._names = WeakIdKeyDictionary()  # weak, so that recording needs no more memory than running
-        self._numbers = itertools.count(len(inputs))
-        self._objects: list[str] = []
-        self._addresses: list[str] = []
-        self.parameters = [f"t{number}" for number in range(len(inputs))]
-        self.misalignments = {}
-        for name, tensor in zip(self.parameters, inputs, strict=True):
-            if tensor is not None:
-                self._names[tensor], self.misalignments[name] = name, tensor.data_ptr() & 15
-        for tensor in fixed:
-            name = self._names[tensor] = self.constant(tensor)
-            self.scope[f"at_{name}"] = tensor.data_ptr()
+        self.unbuilt: dict[Hashable, Any] = {}  # kernels to compile, after which the function is recorded again
+        self.storages: list[Storage] = []
+        self._steps: list[_Step] = []
+        self._constants: dict[str, Any] = {}
+        self._values: dict[str, Any] = {}  # of the sizes, in this call
+        self._size_parameters: list[str] = []
+        self._size_lines: dict[str, Size | None] = {}  # by expression, each size or condition that `bind` computes
 
-    def constant(self, value: Any) -> str:
-        name = f"c{len(self.scope)}"
-        self.scope[name] = value
-        return name
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """A real tensor would be frozen into the replay."""
+        result = None if any(isinstance(arg, Tensor) for arg in args) else function(*args, **(kwargs or {}))
+        if any(isinstance(value, Tensor) for value in (*args, result)):
+            raise Unrecordable(f"it calls {function.__name__} outside the recording")
+        return result
 
-    def name_of(self, tensor: Tensor) -> str:
-        name = self._names.get(tensor, "")
-        self.complete &= bool(name)
-        return name
+    # Sizes.
 
-    def _source(self, value: Any, by_address: bool = False) -> str:
-        if isinstance(value, Tensor):
-            name = self.name_of(value)
-            if not by_address:
-                self._objects.append(name)
-                return name
-            base, offset = self.views.get(name, (name, 0))
-            self._addresses.append(base)
-            return f"at_{base} + {offset}" if offset else f"at_{base}"
-        if value is None or type(value) in (int, bool):
+    def _new_size(self, value: Any) -> Size:
+        size = Size(f"n{len(self._values)}", value)
+        self._values[size.name] = value
+        return size
+
+    def size_parameter(self, value: int) -> Size:
+        size = self._new_size(value)
+        self._size_parameters.append(size.name)
+        return size
+
+    def evaluate(self, expression: str) -> Any:
+        if expression not in self._size_lines:
+            with internals.function_modes_disabled():
+                self._size_lines[expression] = self._new_size(eval(expression, self._constants, self._values))
+        return self._size_lines[expression]
+
+    def require(self, condition: str) -> None:
+        self._size_lines[f"if not ({condition}): return None"] = None
+
+    # Tensors and calls.
+
+    def new_tensor(self, origin: str, shape: Sequence[Any], strides: Any, dtype: torch.dtype) -> StandIn:
+        storage = Storage(f"t{len(self.storages)}", origin)
+        self.storages.append(storage)
+        storage.tensor = StandIn(storage, tuple(shape), strides or packed_strides(shape), dtype, self.device)
+        return storage.tensor
+
+    def tensor_parameter(self, shape: Any, strides: Any, dtype: torch.dtype, device: Any, misalignment: int) -> StandIn:
+        tensor = self.new_tensor("input", shape, strides, dtype)
+        tensor.device, tensor.storage.misalignment = device, misalignment
+        return tensor
+
+    def note_use(self, arguments: Any) -> None:
+        for value in leaves(arguments):
+            if isinstance(value, (StandIn, Address)):
+                value.storage.steps.append(len(self._steps))
+                value.storage.needs_tensor |= isinstance(value, StandIn)
+
+    def add_call(self, function: Any, arguments: tuple[Any, ...], result: StandIn | None = None) -> None:
+        self.note_use((arguments, result))
+        self._steps.append(_Step(function, arguments, None if result is None else result.storage))
+
+    def add_torch_call(self, function: Any, arguments: Any, shape: Any, dtype: Any, strides: Any = None) -> StandIn:
+        result = self.new_tensor("torch", shape, strides, dtype)
+        self.add_call(function, arguments, result)
+        return result
+
+    # Source code.
+
+    def _source(self, value: Any) -> str:
+        if value is None or type(value) in (int, bool, Size):
             return repr(value)
-        if not isinstance(value, (tuple, list)) or not _holds_tensors(value):
-            return self.constant(value)
-        items = "".join(self._source(item, by_address) + ", " for item in value)
-        if hasattr(value, "_fields") and not by_address:
-            return f"{self.constant(type(value))}({items})"
-        return f"({items})" if isinstance(value, tuple) else f"[{items}]"
-
-    def _target(self, result: Any, names: list[str]) -> str:
-        if isinstance(result, (tuple, list)):
-            return f"({''.join(self._target(item, names) + ', ' for item in result)})"
-        if not isinstance(result, Tensor) or result in self._names:
-            return "_"
-        name = self._names[result] = f"t{next(self._numbers)}"
-        names.append(name)
+        if isinstance(value, Address):
+            root, start = value.storage.root()
+            return " + ".join([f"at_{root.name}", *[repr(at) for at in (start, value.offset) if repr(at) != "0"]])
+        if isinstance(value, StandIn):
+            root, start = value.storage.root()
+            if value is root.tensor:
+                return root.name
+            return self.call_source(
+                view_of, (root.tensor, value.dtype, start + value.offset, value.shape, value.strides)
+            )
+        if isinstance(value, tuple) and any(isinstance(leaf, (Size, Address, StandIn)) for leaf in leaves(value)):
+            items = f"({''.join(self._source(item) + ', ' for item in value)})"
+            return items if type(value) is tuple else f"tuple.__new__({self._source(type(value))}, {items})"
+        name = f"c{id(value)}"
+        self._constants[name] = value
         return name
 
-    def _add(self, call: str, result: Any = None) -> list[str]:
-        """Ends a step whose arguments went through `_source`, and returns the names of its new tensors."""
-        names: list[str] = []
-        self.steps.append(Step(call, self._target(result, names), names, self._objects, self._addresses))
-        self._objects, self._addresses = [], []
-        return names
+    def call_source(self, function: Any, arguments: Sequence[Any]) -> str:
+        return f"{self._source(function)}({', '.join(map(self._source, arguments))})"
 
-    def add_call(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any = None) -> list[str]:
-        arguments = [*map(self._source, args), *(f"{key}={self._source(value)}" for key, value in kwargs.items())]
-        return self._add(f"{self.constant(function)}({', '.join(arguments)})", result)
+    def _allocation(self, storage: Storage) -> str:
+        tensor = storage.tensor
+        if storage.origin == "zeros":
+            return self.call_source(pools.zeroed_bytes, (tensor.nbytes, self.device, STREAM, storage.needs_tensor))
+        empty = internals.empty_on_current_gpu if self.device.type == "cuda" else internals.empty_on_cpu
+        return self.call_source(empty, (tensor.shape, tensor.strides, tensor.dtype))
 
-    def add_address_call(self, function: Any, before_stream: tuple[Any, ...], after_stream: tuple[Any, ...]) -> None:
-        before, after = ([self._source(value, True) for value in values] for values in (before_stream, after_stream))
-        self._add(f"{self.constant(function)}({', '.join([*before, 'stream', *after])})")
+    def _body(self, results: Any) -> Iterator[str]:
+        """Each tensor is allocated just before its first use, and freed just after its last."""
+        roots = [storage for storage in self.storages if storage.pool is None and storage.steps]
+        calls = [self.call_source(*step[:2]) for step in self._steps] + [f"return {self._source(results)}"]
+        addressed = set(re.findall(r"at_\w+", " ".join(calls)))
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        if func in (Tensor.contiguous, Tensor.to) and result is args[0]:
-            return result
-        if func in (torch.empty, torch.empty_strided) and result.device == self.device:
-            (name,) = self._add("", result)
-            size = result.untyped_storage().nbytes()
-            self.allocations[name] = Allocation(tuple(result.shape), result.stride(), result.dtype, size)
-        elif func is torch.zeros and (result.dim(), result.dtype, result.device) == (1, torch.float32, self.device):
-            self._objects.append(ZEROS)
-            (name,) = self._add(f"{ZEROS}[{self.zeros}:{self.zeros + len(result)}]", result)
-            self.views[name] = ZEROS, self.zeros * 4
-            self.zeros += round_up(len(result), 4)  # keeps the next one as aligned as it was
-        elif _holds_tensors(result) or func is Tensor.__setitem__:
-            names = self.add_call(func, args, kwargs, result)
-            if names and _is_view(result, args):
-                parent = self.name_of(args[0])
-                base, offset = self.views.get(parent, (parent, 0))
-                self.views[names[0]] = base, offset + result.data_ptr() - args[0].data_ptr()
-        return result  # anything else was a question about shapes or strides, which a tape's key has settled
+        def address(storage: Storage) -> list[str]:
+            return [f"at_{storage.name} = {storage.name}.data_ptr()"] * (f"at_{storage.name}" in addressed)
 
+        for index, call in enumerate(calls):
+            result = self._steps[index].result if index < len(self._steps) else None
+            for storage in [storage for storage in roots if min(storage.steps) == index and storage is not result]:
+                if storage.origin == "zeros":
+                    yield f"{storage.name}, at_{storage.name} = {self._allocation(storage)}"
+                    continue
+                if storage.origin == "empty":
+                    yield f"{storage.name} = {self._allocation(storage)}"
+                yield from address(storage)
+            yield from [call] if result is None else [f"{result.name} = {call}", *address(result)]
+            yield from [f"del {storage.name}" for storage in roots if max(storage.steps) == index]
 
-def call_with_addresses(function: Callable[..., None], device: torch.device, *tensors: Tensor | None) -> None:
-    """`function(stream, *addresses)`. On a tape, a temporary that is only ever used this way needs no tensor."""
-    addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-    function(torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else None, *addresses)
-    if RECORDING.recorder is not None:
-        RECORDING.recorder.add_address_call(function, (), tensors)
+    def finish(self, results: Any) -> Callable[..., Any]:
+        self.note_use(results)
+        pools.pool_temporaries(self)
+        tensors = ", ".join(storage.name for storage in self.storages if storage.origin == "input")
+        replay = ["stream = 0", *self._body(results)]
+        if self.device.type == "cuda":
+            index = self.device.index
+            moved = f"{self._source(_on_gpu)}({index}, replay, {tensors})"
+            replay[:1] = [
+                f"if {self.call_source(internals.current_gpu, ())} != {index}: return {moved}",
+                f"stream = {self.call_source(internals.stream_of_gpu, (index,))}",
+            ]
+        bind = [line if size is None else f"{size.name} = {line}" for line, size in self._size_lines.items()]
+        bind += ["\n        ".join([f"def replay({tensors}):", *replay]), "return replay"]
+        exec("\n    ".join([f"def bind({', '.join(self._size_parameters)}):", *bind]), self._constants)
+        return self._constants["bind"]

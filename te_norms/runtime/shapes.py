@@ -1,9 +1,13 @@
 """Size arithmetic, and the view of any tensor as a matrix of rows."""
 
-import torch
+import itertools
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from te_norms.runtime.dtensor import with_own_memory
+from te_norms.runtime.sizes import derived
+from te_norms.runtime.stand_in import StandIn, packed_strides, view_of
 
 
 def ceil_div(size: int, step: int) -> int:
@@ -26,6 +30,19 @@ def as_matrix(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
 
 
+def _row_stride(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The distance from each row to the next; -1 if that varies, or if a row has gaps."""
+    leading = [(size, stride) for size, stride in zip(shape[:-1], strides, strict=False) if size > 1]
+    even = all(outer[1] == size * stride for outer, (size, stride) in itertools.pairwise(leading))
+    if not even or (strides[-1] != 1 and shape[-1] > 1):
+        return -1
+    return leading[-1][1] if leading else shape[-1]
+
+
+def has_even_rows(x: Tensor) -> bool:
+    return _row_stride(x.shape, x.stride()) >= 0
+
+
 def strided_rows(x: Tensor | None) -> tuple[Tensor | None, int]:
     """`x` as a kernel reads it: unit stride along each row, and the distance between rows. Copies only if it must."""
     if x is None:
@@ -33,9 +50,8 @@ def strided_rows(x: Tensor | None) -> tuple[Tensor | None, int]:
     if type(x) is not Tensor:
         x = with_own_memory(x)
     if not x.is_contiguous():
-        x = as_matrix(x)
-        if x.stride(1) == 1:
-            return x, x.stride(0)
+        if (stride := derived(_row_stride, x.shape, x.stride())) >= 0:
+            return x, stride
         x = x.contiguous()
     return x, x.shape[-1]
 
@@ -44,11 +60,15 @@ def packed(x: Tensor | None) -> Tensor | None:
     return None if x is None else with_own_memory(x).contiguous()
 
 
-def with_leading_shape(matrix: Tensor, like: Tensor) -> Tensor:
-    """A fresh `matrix` under the leading dimensions of `like`.
+def reshaped(fresh: Tensor, shape: Sequence[int]) -> Tensor:
+    """A packed tensor under another shape, fit to be returned from a Function, which forbids changes to a view."""
+    if isinstance(fresh, StandIn):
+        same = fresh.dim() == len(shape) and fresh.shape == (*shape,)
+        return fresh if same else view_of(fresh, fresh.dtype, 0, (*shape,), packed_strides(shape))
+    return fresh.view(shape).detach()
 
-    Autograd forbids in-place changes to a view made inside a Function, so this one is not marked as a view.
-    """
-    if like.dim() == 2 and matrix._base is None:
-        return matrix
-    return torch.ops.aten._unsafe_view.default(matrix, (*like.shape[:-1], matrix.shape[-1]))
+
+def first_rows(matrix: Tensor, rows: int) -> Tensor:
+    if isinstance(matrix, StandIn):
+        return view_of(matrix, matrix.dtype, 0, (rows, matrix.shape[1]), matrix.stride())
+    return matrix[:rows]

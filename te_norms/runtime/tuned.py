@@ -2,20 +2,19 @@
 
 from typing import Any
 
-# family -> kind of pass -> (rows, cols, warps[, split, registers])
+# family -> kind of pass -> (rows, cols, warps[, strip, registers])
 TILES: dict[str, dict[str, tuple[Any, ...]]] = {
     "activation": {"rows": (32, 128, 4)},
     "activation_backward": {
-        "both": (32, 64, 4, False, 72),
-        "both_128": (128, 128, 16, True),
-        "both_lines": (32, 64, 2, False, 128),
-        "columns_128": (128, 16, 2),
+        "both": (32, 64, 4, 0, 72),
+        "both_128": (128, 128, 4, 32, 128),
+        "both_lines": (32, 64, 2, 0, 128),
         "measure": (16, 128, 4),
         "squares": (128, 128, 16),
     },
     "cast": {
         "both": (64, 128, 4),
-        "both_128": (128, 128, 8, False, 128),
+        "both_128": (128, 128, 8, 0, 128),
         "both_32": (64, 64, 4),
         "both_lines": (32, 64, 2),
         "columns": (64, 64, 4),
@@ -23,17 +22,17 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
         "columns_32": (64, 64, 4),
         "columns_lines": (64, 64, 4),
         "measure": (32, 128, 4),
-        "measure_lines": (32, 64, 2, False, 64),
+        "measure_lines": (32, 64, 2, 0, 64),
         "plain": (32, 128, 4),
         "rows": (32, 128, 4),
         "rows_128": (32, 128, 4),
         "rows_32": (32, 128, 4),
         "rows_lines": (32, 128, 4),
-        "squares": (128, 128, 16, False, 64),
+        "squares": (128, 128, 16, 0, 64),
     },
     "gated": {
-        "both": (32, 64, 4, False, 72),
-        "both_128": (128, 128, 8, False, 128),
+        "both": (32, 64, 4, 0, 72),
+        "both_128": (128, 128, 8, 0, 128),
         "measure": (32, 128, 4),
         "measure_lines": (32, 128, 4),
         "rows": (16, 128, 4),
@@ -42,15 +41,14 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
     },
     "gated_backward": {
         "both": (32, 64, 4),
-        "both_128": (128, 128, 16, True),
+        "both_128": (128, 128, 4, 32, 128),
         "both_lines": (32, 64, 2),
-        "columns_128": (128, 32, 4, False, 128),
         "measure": (16, 128, 4),
         "measure_lines": (32, 64, 2),
     },
-    "norm_replay": {
+    "norm_rebuild": {
         "both": (64, 128, 4),
-        "columns": (64, 128, 4, False, 128),
+        "columns": (64, 128, 4, 0, 128),
         "columns_128": (128, 64, 4),
         "columns_lines": (64, 128, 4),
         "rows": (32, 128, 4),

@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
 
+from te_norms.runtime.replay import forget_recordings
 from te_norms.runtime.shapes import next_power_of_2
-from te_norms.runtime.tape import forget_tapes
 from te_norms.runtime.tuned import ROW_TILES, TILES
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -18,7 +18,7 @@ class Tile(NamedTuple):
     rows: int
     cols: int
     warps: int
-    split: bool = False  # one launch for each direction, where a tile that serves both would spill
+    strip: int = 0  # where a tile would spill, programs take strips of it this thick, each for one direction
     registers: int | None = None  # a cap for each thread; the compiler does not aim at any occupancy
 
 
@@ -67,7 +67,7 @@ def forcing(tiles: dict[tuple[str, str], Any]) -> Iterator[None]:
     def install(entries: dict[tuple[str, str], Any]) -> None:
         _forced.clear()
         _forced.update(entries)
-        forget_tapes()
+        forget_recordings()
         for cache in _plan_caches:
             cache.cache_clear()
 

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from te_norms.quantization.quantizers import Quantizer, order_for
 from te_norms.runtime.device import default_device
-from te_norms.runtime.options import decode
 from te_norms.runtime.shapes import as_matrix
 from te_norms.testing import oracle, strategies
 from te_norms.testing.compare import assert_quantized_match
@@ -41,10 +40,10 @@ def check_quantize(
     It must also write outside no tensor that it allocates, and leave `x` alone. Returns the number of examples.
     """
     where = torch.device(device or default_device())
-    spec_text, _, _, scale, _ = order_for(like, torch.empty(0, device=where))
-    if spec_text is None:
+    order = order_for(like, torch.empty(0, device=where))
+    if order.spec is None:
         raise TypeError("`like` must be a te_norms quantizer, got None")
-    spec, given = decode(spec_text), None if scale is None else scale.item()
+    spec, given = order.spec, None if order.slot.scale is None else order.slot.scale.item()
 
     def check(trial: Trial) -> None:
         shape, dtype = trial.draw("shape", shapes), trial.draw("dtype", dtypes)

@@ -8,9 +8,10 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.utils._device import _device_constructors
 
-from te_norms.runtime.tape import without_tapes
+from te_norms.runtime import steps
+from te_norms.runtime.internals import list_device_constructors
+from te_norms.runtime.replay import without_replays
 
 BAND_BYTES = 4096
 DIRT = 0xFF  # NaN in fp32, bf16, fp16, E8M0 and the OCP FP8 formats
@@ -59,9 +60,9 @@ class GuardedMemory:
         self._active = False
 
     def __enter__(self) -> "GuardedMemory":
-        _device_constructors()  # `with torch.device(...)` lists the factories once, and must list the real ones
+        list_device_constructors()  # `with torch.device(...)` lists the factories once, and must list the real ones
         self._active = True
-        self._patches.enter_context(without_tapes())
+        self._patches.enter_context(without_replays())
         for owner, names in _FACTORIES.items():
             for name in names:
                 guarded = self._guarding(getattr(owner, name), "empty" not in name)
@@ -102,6 +103,8 @@ class GuardedMemory:
                 return plain
             tensor, raw = _allocate(plain, plain.stride(), 0, plain.device)
             caller = sys._getframe(1)
+            if caller.f_globals is vars(steps) and caller.f_back is not None:  # name the stage that asked
+                caller = caller.f_back
             name = f"the {plain.dtype} {tuple(plain.shape)} from {caller.f_code.co_filename}:{caller.f_lineno}"
             self._buffers.append(_Buffer(name, raw, None))
             return (tensor.copy_(plain.detach()) if filled else tensor).requires_grad_(plain.requires_grad)

@@ -68,7 +68,7 @@ class Trial:
         self._layouts = _ALIGNED_LAYOUTS
 
     def draw(self, name: str, strategy: st.SearchStrategy[T]) -> T:
-        return self._data.draw(strategy, name)
+        return self._data.draw(strategy, label=name)
 
     def shape(self, geometry: Geometry) -> tuple[int, ...]:
         """Later tensors get layouts of the same `geometry`."""

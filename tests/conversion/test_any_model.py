@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import te_norms as te
-from te_norms.runtime.device import warn_once
+from te_norms.runtime.slow_paths import warn_once
 
 
 class Doubled(nn.Linear):

@@ -115,10 +115,9 @@ def test_changing_lengths_compile_nothing_new(kernel_device, monkeypatch):
         return do_compile(kernel, *arguments)
 
     monkeypatch.setattr(JITFunction, "_do_compile", recording)
-    for rows in range(48, 1200, 32):
+    for rows in (1, 2, 7, 16, 33, 48, 255, 256, 1201, 4104):
         _every_stage(randn(rows, 256, device=kernel_device), vector)
-    assert [text for text in compiled if "sum_partials" not in text] == []
-    assert len(compiled) <= 6  # one or two sums, of a number of shares that is 1, a multiple of 16, or neither
+    assert compiled == []
     te.rms_norm(randn(16, 24, device=kernel_device), weight=randn(24, device=kernel_device), weight_offset=0.375)
     assert any("norm_forward" in text for text in compiled), "the hook did not see a new kernel"
 

@@ -6,7 +6,7 @@ import torch
 import te_norms as te
 from te_norms.activations.dispatch import activation_backward, activation_forward
 from te_norms.activations.types import ACTIVATIONS
-from te_norms.norms.dispatch import norm_replay
+from te_norms.norms.dispatch import norm_rebuild
 from te_norms.norms.types import NormOptions
 from te_norms.quantization import spec as specs
 from te_norms.quantization.cast import cast
@@ -34,9 +34,9 @@ TRANSPOSING = {
 } | {"squares": Request(BF16, False, specs.Spec(E4M3, specs.BLOCK_2D, "pow2"), True, True, 128)}
 
 
-def _norm_replay(request, x, slot):
+def _norm_rebuild(request, x, slot):
     rstd = torch.linspace(0.5, 2, len(x), device=x.device)
-    return [norm_replay(NormOptions(False, 1e-5), request, x, None, rstd, x[0], None, slot.scale)]
+    return [norm_rebuild(NormOptions(False, 1e-5), request, x, None, rstd, x[0], None, slot.scale)]
 
 
 def _forward(name):
@@ -45,9 +45,9 @@ def _forward(name):
 
 def _backward(name):
     def run(request, x, slot):
-        act, replay = ACTIVATIONS[name], request._replace(rowwise=False)
+        act, rebuild = ACTIVATIONS[name], request._replace(rowwise=False)
         dy = x[:, : x.shape[1] // (1 + act.gated)].flip(0)
-        return activation_backward(act, request, replay, dy, x, None, None, slot.scale, slot.scale, None)
+        return activation_backward(act, request, rebuild, dy, x, None, None, slot.scale, slot.scale, None)
 
     return run
 
@@ -55,7 +55,7 @@ def _backward(name):
 # Each gives its result, and in backward also the forward's result, transposed.
 FAMILIES = {
     "cast": lambda request, x, slot: [cast(request, x, slot.scale, None)],
-    "norm_replay": _norm_replay,
+    "norm_rebuild": _norm_rebuild,
     "activation": _forward("gelu"),
     "gated": _forward("swiglu"),
     "activation_backward": _backward("gelu"),

@@ -34,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     names("--tables", list(TABLES), "the tables, in the order to run them")
     names("--ops", kernels.OPS, "rows of the kernel table")
-    names("--cases", [*modules.CASES, *model.CASES], "rows of the module and model tables")
-    names("--recipes", list(RECIPES), "by default all, and in the model table the first two")
+    names("--cases", [*modules.NAMES, *model.CASES], "rows of the module and model tables")
+    names("--recipes", list(RECIPES), "by default all, and for gpt2m-ragged and the model table the first two")
     names("--peers", list(peers.PEERS), "by default all that are installed; with no name, none", nargs="*")
     number("--widths", None, f"of the norm kernels (default: {' '.join(map(str, WIDTHS))})", "+")
     number("--detail-widths", [4096], "the widths that are also timed with torch.compile, and profiled", "+")
@@ -52,7 +52,7 @@ def _chosen_tables(arguments: argparse.Namespace) -> list[str]:
     cases = set(arguments.cases or ())
     filtered = {
         "kernels": "--ops" if arguments.ops else "--widths" if arguments.widths else None,
-        "modules": "--cases" if cases & set(modules.CASES) else None,
+        "modules": "--cases" if cases & set(modules.NAMES) else None,
         "model": "--cases" if cases & set(model.CASES) else None,
     }
     tables = arguments.tables or [table for table, flag in filtered.items() if flag] or TABLES

@@ -83,10 +83,10 @@ def ours(op: Op, buffers: Buffers) -> Call:
             return partial(te_norms.activation, x, "swiglu", quantizer=quantizer)
     device = capabilities(x.device)
     gradient = Request(DTYPE, spec=Spec(E5M2).on(device), rowwise=True, columnwise=True)
-    replay = Request(DTYPE, spec=Spec(E4M3).on(device), columnwise=True)
+    rebuild = Request(DTYPE, spec=Spec(E4M3).on(device), columnwise=True)
     scale, amax = _scale_and_amax(x)
     swiglu = activation_named("swiglu")
-    return partial(activation_backward, swiglu, gradient, replay, dy, x, None, None, scale, scale, amax)
+    return partial(activation_backward, swiglu, gradient, rebuild, dy, x, None, None, scale, scale, amax)
 
 
 def transformer_engine(op: Op, buffers: Buffers) -> Call:

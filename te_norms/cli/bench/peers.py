@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 
+from te_norms import __version__
+from te_norms.runtime.slow_paths import summary
+
 PEERS = {
     "te": "transformer_engine.pytorch",
     "torchao": "torchao.float8",
@@ -16,18 +19,14 @@ PEERS = {
     "compile": "torch._inductor.compile_fx",
 }
 _MODULES = PEERS | {"transformers": "transformers.models.llama.modeling_llama"}
-_DISTRIBUTIONS = ("te-norms", "triton", "transformer-engine", "torchao", "liger-kernel", "transformers")
-
-
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+_DISTRIBUTIONS = ("triton", "transformer-engine", "torchao", "liger-kernel", "transformers")
 
 
 def _import_failure(module: str) -> str | None:
     try:
         importlib.import_module(module)
     except Exception as error:  # a peer with a binary part fails in many ways
-        return describe(error)
+        return summary(error)
     return None
 
 
@@ -53,6 +52,7 @@ def environment(device: torch.device) -> dict[str, Any]:
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
         "hip": torch.version.hip,
+        "te-norms": __version__,
         **{name: _version(name) for name in _DISTRIBUTIONS},
     }
     return {name: value for name, value in found.items() if value is not None}

@@ -14,10 +14,11 @@ from typing import Any
 
 import torch
 
-from te_norms.cli.bench.peers import describe
 from te_norms.cli.bench.plan import Call, Entrant, Row, Settings, Work
+from te_norms.runtime.internals import dynamo_config
+from te_norms.runtime.slow_paths import summary
 
-WARM_UP_CALLS = 6  # delayed scaling reaches its steady kernels on the third step, and its tape on the fifth
+WARM_UP_CALLS = 6  # delayed scaling reaches its steady kernels on the third step
 MIB = 2**20
 
 
@@ -40,7 +41,7 @@ class Cell:
         try:
             yield
         except Exception as error:
-            self.error, self.traceback = describe(error), traceback.format_exc()
+            self.error, self.traceback = summary(error), traceback.format_exc()
 
 
 def synchronize(device: torch.device) -> None:
@@ -52,7 +53,7 @@ def synchronize(device: torch.device) -> None:
 def session(device: torch.device) -> Iterator[None]:
     """Everything runs on one side stream: the default one cannot be captured, and backward follows its forward's."""
     stream = torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else contextlib.nullcontext()
-    with stream, torch._dynamo.config.patch(recompile_limit=64):
+    with stream, dynamo_config(recompile_limit=64):
         yield
 
 

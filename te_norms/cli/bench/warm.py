@@ -12,6 +12,7 @@ import torch
 from te_norms.cli.bench import timing
 from te_norms.cli.bench.plan import OURS, Entrant, Settings
 from te_norms.cli.bench.tables import TABLES
+from te_norms.runtime.internals import inductor_config
 
 _WORKER_BYTES = 5 * 2**30  # the peak of the largest contender, with its CUDA context
 Job = tuple[Settings, str, int, Entrant]
@@ -33,9 +34,7 @@ def jobs_for(settings: Settings, tables: Sequence[str]) -> list[Job]:
 
 def compile_in_process() -> contextlib.AbstractContextManager[None]:
     """Inductor would otherwise start a process for each core, in each of ours."""
-    from torch._inductor import config
-
-    return config.patch(compile_threads=1)
+    return inductor_config(compile_threads=1)
 
 
 def run_job(job: Job) -> bool:

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from te_norms.norms.poly.dispatch import poly_norm_backward, poly_norm_forward
+from te_norms.quantization.order import Order
 from te_norms.quantization.outputs import Request
-from te_norms.quantization.quantizers import Order, Quantizer, order_for, request_for, wrap_result
+from te_norms.quantization.quantizers import Quantizer, order_for
+from te_norms.quantization.slots import Slot
 from te_norms.quantization.tensor import anchor_and_parts, mark_constant
 from te_norms.runtime.checks import check_companion, check_dtype, check_eps, check_float_tensor, check_input
 from te_norms.runtime.dtensor import TokenShards, is_dtensor
@@ -17,9 +19,9 @@ from te_norms.runtime.ops import graph_entry, refuse_double_backward
 class _PolyNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float, request: Request, order: Order
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float, request: Request, slot: Slot
     ) -> tuple[Any, ...]:
-        out, stats = poly_norm_forward(eps, request, x, weight, bias, *order[3:])
+        out, stats = poly_norm_forward(eps, request, x, weight, bias, *slot)
         results = anchor_and_parts(out, x.shape, request.dtype, x)
         mark_constant(ctx, *results[1:])
         ctx.set_materialize_grads(False)
@@ -39,7 +41,7 @@ def _apply(
     x: Tensor, weight: Tensor, bias: Tensor, order: Order, eps: float, dtype: torch.dtype, keep_dense: bool
 ) -> tuple[Any, ...]:
     check_eps(float(eps))
-    return _PolyNorm.apply(x, weight, bias, float(eps), request_for(*order[:3], dtype, keep_dense), order)
+    return _PolyNorm.apply(x, weight, bias, float(eps), *order.resolve(dtype, keep_dense))
 
 
 def poly_norm(
@@ -70,4 +72,4 @@ def poly_norm(
         raise ValueError("keep_high_precision=True needs a quantizer")
     order = order_for(quantizer, x)
     results = _apply(x, weight, bias, order, eps, out_dtype or x.dtype, keep_high_precision)
-    return wrap_result(order, results, keep_high_precision)
+    return order.deliver(results, keep_high_precision)

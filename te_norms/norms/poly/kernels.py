@@ -72,7 +72,7 @@ def _polynomial(u: tl.tensor, coefficients: tl.tuple, bias: tl.tensor, mask: tl.
     return tl.where(mask, y, 0.0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def poly_forward_kernel(
     x: tl.tensor,
     stride: tl.tensor,
@@ -111,7 +111,7 @@ def poly_forward_kernel(
     _store_statistics(stats_out, stats, row, rows)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def poly_wide_statistics_kernel(
     x: tl.tensor,
     stride: tl.tensor,
@@ -136,8 +136,8 @@ def poly_wide_statistics_kernel(
     _store_statistics(stats_out, _statistics(sums, shrink, eps, cols), row, rows)
 
 
-@triton.jit
-def poly_replay_kernel(
+@triton.jit(do_not_specialize=["rows"])
+def poly_rebuild_kernel(
     x: tl.tensor,
     stride: tl.tensor,
     weight: tl.tensor,
@@ -166,7 +166,7 @@ def _load_terms(sources: tl.tuple, shrink: tl.tensor, row: tl.tensor, col: tl.te
     return load_tile(dy, dy_stride, row, col, mask), load_tile(x, x_stride, row, col, mask) * shrink[:, None]
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def poly_backward_kernel(
     sources: tl.tuple,
     weight: tl.tensor,
@@ -189,8 +189,8 @@ def poly_backward_kernel(
         tl.zeros((ROWS,), tl.float32),
     )
     dbias = zeros
-    for block in range(tl.program_id(0), (rows + (ROWS - 1)) // ROWS, tl.num_programs(0)):
-        row = (block + tl.zeros((), tl.int64)) * ROWS + tl.arange(0, ROWS)
+    for group in range(tl.program_id(0), (rows + (ROWS - 1)) // ROWS, tl.num_programs(0)):
+        row = (group + tl.zeros((), tl.int64)) * ROWS + tl.arange(0, ROWS)
         stats = _load_statistics(saved_stats, row, rows)
         sums = (zeros, zeros, zeros)
         for first in range(0, cols, CHUNK):

@@ -23,13 +23,13 @@ _BACKWARD_PROGRAMS_PER_SM = 24  # several waves, so that the last one is short
 
 @plan_cache
 def _row_plan(request: Request, width: int, has_scale: bool, record: bool, device: Capabilities) -> RowPlan:
-    both = (kernels.poly_forward_kernel, kernels.poly_replay_kernel)
+    both = (kernels.poly_forward_kernel, kernels.poly_rebuild_kernel)
     return RowPlan(*both, "poly_norm_forward", (), request, width, has_scale, record, device)
 
 
 @plan_cache
 def _wide_plan(request: Request, has_scale: bool, record: bool, device: Capabilities) -> TilePlan:
-    return TilePlan.of(kernels.poly_replay_kernel, "norm_replay", (), device, (request, has_scale, record))
+    return TilePlan.of(kernels.poly_rebuild_kernel, "norm_rebuild", (), device, (request, has_scale, record))
 
 
 def forward(

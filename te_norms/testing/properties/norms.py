@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import Tensor
 
 import te_norms as te
-from te_norms.norms.dispatch import norm_replay
+from te_norms.norms.dispatch import norm_rebuild
 from te_norms.norms.types import NormOptions
 from te_norms.quantization.outputs import Request
 from te_norms.runtime.checks import FLOAT_DTYPES
@@ -216,8 +216,8 @@ def _from_own_statistics(call: NormCall, mean: Tensor | None, rstd: Tensor, out_
     if mean is not None:
         exact.mean.check(mean.cpu()[finite], torch.float32, "mean")
     options, request = NormOptions(call.centered, call.eps, call.offset), Request(out_dtype, dense=True)
-    replayed = norm_replay(options, request, summed.to(rstd.device), mean, rstd, call.weight, call.bias, None)
-    return replayed.dense.view(call.x.shape)
+    rebuilt = norm_rebuild(options, request, summed.to(rstd.device), mean, rstd, call.weight, call.bias, None)
+    return rebuilt.dense.view(call.x.shape)
 
 
 _FLOAT64_OPTIONS: dict[str, Any] = {

@@ -7,13 +7,13 @@ import te_norms as te
 from te_norms.activations.dispatch import activation_backward, activation_forward
 from te_norms.activations.types import ACTIVATIONS
 from te_norms.gemm.stage import LinearPlan, Needs, plan_linear
-from te_norms.norms.dispatch import norm_forward, norm_replay
+from te_norms.norms.dispatch import norm_forward, norm_rebuild
 from te_norms.norms.types import NormOptions
 from te_norms.quantization.cast import cast
 from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.recipes import Recipe
+from te_norms.quantization.slots import GemmSlots
 from te_norms.runtime.device import target_capabilities
-from te_norms.runtime.options import decode
 from te_norms.testing.properties.casting import ALIGNED, RAGGED, Delayed, assert_outputs
 from te_norms.testing.properties.norms import NormCall, Stream, stated_rounding
 from te_norms.testing.runner import Geometry, Trial, cases_of
@@ -36,21 +36,21 @@ SETUPS: dict[str, tuple[Recipe, str]] = {
 def linear_plan(setup: str) -> LinearPlan:
     """What a layer that trains asks of the stages on both sides of it."""
     recipe, target = SETUPS[setup]
-    scheme, unset = decode(recipe._text), "first step" in setup
+    scheme, unset = recipe._scheme, "first step" in setup
     fused = torch.float32 if scheme.delayed else BF16
     device, needs = target_capabilities(target), Needs(True, BF16, BF16)
-    return plan_linear(scheme, device, BF16, needs, (unset, unset, unset), fused, fused, True, False)
+    return plan_linear(scheme, device, BF16, needs, GemmSlots(unset, unset, unset), fused, fused, True, False)
 
 
 def _slot(trial: Trial, setup: str) -> Delayed:
     return Delayed.drawn(trial, "first step" in setup) if setup.startswith("delayed") else Delayed()
 
 
-def _assert_replayed(replayed: Outputs, forward: Outputs, values: Tensor, plan: LinearPlan) -> None:
-    assert plan.input_replay is not None
-    assert_outputs(replayed, values, plan.input_replay, Delayed(forward.scale), "the replay's ")
+def _assert_rebuilt(rebuilt: Outputs, forward: Outputs, values: Tensor, plan: LinearPlan) -> None:
+    assert plan.input_rebuild is not None
+    assert_outputs(rebuilt, values, plan.input_rebuild, Delayed(forward.scale), "the rebuild's ")
     if forward.scale is not None:
-        assert torch.equal(replayed.scale_inv, forward.scale_inv), "the replay has another scale than the forward"
+        assert torch.equal(rebuilt.scale_inv, forward.scale_inv), "the rebuild has another scale than the forward"
 
 
 def cast_stage_equals_oracle(trial: Trial, setup: str, geometry: Geometry) -> None:
@@ -63,7 +63,7 @@ def cast_stage_equals_oracle(trial: Trial, setup: str, geometry: Geometry) -> No
 
 def norm_stage_equals_oracle(trial: Trial, setup: str, centered: bool, adds: bool, geometry: Geometry) -> None:
     plan, slot = linear_plan(setup), _slot(trial, setup)
-    assert plan.input_replay is not None
+    assert plan.input_rebuild is not None
     call = NormCall(trial, centered, "weight bias", Stream(added=adds), BF16, BF16, geometry)
     options = NormOptions(centered, call.eps)
     out, summed, mean, rstd = norm_forward(
@@ -78,30 +78,30 @@ def norm_stage_equals_oracle(trial: Trial, setup: str, centered: bool, adds: boo
         slot.amax,
     )
     saved = (call.x if summed is None else summed, mean, rstd, call.weight, call.bias)
-    values = norm_replay(options, Request(plan.input.dtype, dense=True), *saved, None).dense
+    values = norm_rebuild(options, Request(plan.input.dtype, dense=True), *saved, None).dense
     leading = call.x.shape[:-1]
     exact = stated_rounding(call, None if mean is None else mean.view(leading), rstd.view(leading), "fp32")
-    exact.check(values, plan.input.dtype, "the replayed values")
+    exact.check(values, plan.input.dtype, "the rebuilt values")
     assert_outputs(out, values, plan.input, slot)
-    _assert_replayed(norm_replay(options, plan.input_replay, *saved, out.scale), out, values, plan)
+    _assert_rebuilt(norm_rebuild(options, plan.input_rebuild, *saved, out.scale), out, values, plan)
 
 
 def activation_stage_equals_oracle(trial: Trial, setup: str, name: str, geometry: Geometry) -> None:
     plan, act, shape = linear_plan(setup), ACTIVATIONS[name], trial.shape(geometry)
-    assert plan.input_replay is not None
+    assert plan.input_rebuild is not None
     x = trial.tensor("x", (*shape[:-1], shape[-1] * (1 + act.gated)), BF16, 2.0**10)
     dy, dense = trial.tensor("dy", shape, BF16, 2.0**10), Request(plan.input.dtype, dense=True)
     plain = activation_backward(act, dense, dense, dy, x, None, None, None, None, None)
 
     slot = _slot(trial, setup)
     out = activation_forward(act, plan.input, x, None, None, slot.scale, slot.amax)
-    assert_outputs(out, plain.replayed.dense, plan.input, slot)
+    assert_outputs(out, plain.rebuilt.dense, plan.input, slot)
     slot = _slot(trial, setup)
     grads = activation_backward(
-        act, plan.gradient, plan.input_replay, dy, x, None, None, out.scale, slot.scale, slot.amax
+        act, plan.gradient, plan.input_rebuild, dy, x, None, None, out.scale, slot.scale, slot.amax
     )
     assert_outputs(grads.input, plain.input.dense, plan.gradient, slot, "the gradient's ")
-    _assert_replayed(grads.replayed, out, plain.replayed.dense, plan)
+    _assert_rebuilt(grads.rebuilt, out, plain.rebuilt.dense, plan)
 
 
 _EACH = len(SETUPS)

@@ -1,0 +1,112 @@
+"""The backward pass of a block: the stages in reverse."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from te_norms.activations.dispatch import activation_backward, activation_forward
+from te_norms.gemm.stage import decoded, prepare
+from te_norms.modules.block.layer import Delivery, Layer, layer_backward, layer_forward_again, with_joined_weight
+from te_norms.modules.block.plan import Plan
+from te_norms.modules.block.tensors import Inputs, Results, Saved, Source
+from te_norms.modules.parallel import column
+from te_norms.norms.dispatch import norm_rebuild
+from te_norms.norms.stage import norm_gradients
+from te_norms.quantization.outputs import Outputs, Request
+from te_norms.quantization.slots import GemmSlots, Slot
+from te_norms.runtime.shapes import reshaped, row_count
+from te_norms.runtime.steps import from_torch, launched_together
+
+_NO_REBUILD = Request(torch.float32)
+
+
+def _rebuild_first_input(plan: Plan, saved: Saved, request: Request) -> Outputs:
+    norm, slot = plan.call.structure.norm, Slot(saved.layers[0].input_scale)
+    source: Source = saved.source
+    if plan.gathers is not None:
+        x = source.x if norm is None else norm_rebuild(norm, Request(request.dtype, True), *source, None).dense
+        return column.regather_operand(plan.gathers, request, x, slot)
+    return prepare(request, source.x, slot) if norm is None else norm_rebuild(norm, request, *source, slot.scale)
+
+
+def _hidden(plan: Plan, saved: Saved, rows: int) -> Tensor:
+    """The first of two layers' result."""
+    if saved.hidden is None:
+        x = _rebuild_first_input(plan, saved, plan.layers[0].gemms.input._replace(scale_may_be_unset=False))
+        return layer_forward_again(plan.layers[0], saved.layers[0], x, rows)
+    return saved.hidden.data if saved.hidden.scale_inv is None else decoded(plan.first_result, saved.hidden)
+
+
+def _through_activation(
+    plan: Plan, saved: Saved, rows: int, slot: Slot, dy: Outputs | None
+) -> tuple[Outputs | None, Outputs | None]:
+    """The first layer's output gradient, and the second layer's input."""
+    act, rebuild, scale = (
+        plan.call.structure.activation,
+        plan.layers[1].gemms.input_rebuild,
+        saved.layers[1].input_scale,
+    )
+    assert act is not None
+    if dy is not None:
+        requests = plan.layers[0].gemms.gradient, rebuild or _NO_REBUILD
+        return activation_backward(act, *requests, dy.dense, _hidden(plan, saved, rows), None, None, scale, *slot)
+    return None, rebuild and activation_forward(act, rebuild, _hidden(plan, saved, rows), None, None, scale, None)
+
+
+def _source_gradients(plan: Plan, saved: Saved, grads: Results, dx: Outputs | None) -> Inputs:
+    """From the gradient of the first layer's input, and those of the block's other results."""
+    norm, source, dy = plan.call.structure.norm, saved.source, None
+    if dx is not None:
+        dy = reshaped(dx.dense if dx.data is None else decoded(plan.input_gradient, dx), saved.input_shape)
+    if norm is None or not plan.layers[0].gemms.needs.input:
+        return Inputs(dy, ())
+    if (returned := grads.norm_output) is not None:
+        dy = returned if dy is None else from_torch(dy.shape, dy.dtype, Tensor.add_, dy, returned)
+    dinput, dresidual, dweight, dbias = norm_gradients(
+        norm, plan.norm_gradients, dy, grads.stream, source.x, source.mean, source.rstd, source.weight
+    )
+    return Inputs(dinput, (), dresidual, dweight, dbias)
+
+
+def _through_source(plan: Plan, saved: Saved, grads: Results, dx: Outputs | None) -> tuple[Inputs, Outputs | None]:
+    rebuild = plan.layers[0].gemms.input_rebuild
+    return _source_gradients(plan, saved, grads, dx), rebuild and _rebuild_first_input(plan, saved, rebuild)
+
+
+def backward_pass(
+    plan: Plan, saved: Saved, grads: Results, slots: tuple[GemmSlots, ...], deliveries: tuple[Delivery | None, ...]
+) -> Inputs:
+    """The gradient of each input that needs one."""
+    saved = saved._replace(layers=tuple(map(with_joined_weight, plan.layers, saved.layers)))
+    first, others, gradient = Layer(), [Layer()] * (len(plan.layers) - 1), None
+    with launched_together("sums"):
+        if grads.output is not None:
+            rows = row_count(grads.output)
+            gradient = prepare(plan.layers[-1].gemms.gradient, grads.output, slots[len(others)].gradient)
+            if others:
+                producer = functools.partial(_through_activation, plan, saved, rows, slots[0].gradient)
+                gradient, others[0] = layer_backward(
+                    plan.layers[1],
+                    saved.layers[1],
+                    gradient,
+                    rows,
+                    Request(plan.call.dtype, True),
+                    producer,
+                    deliveries[1],
+                )
+        if gradient is None:
+            upstream = _source_gradients(plan, saved, grads, None)
+        else:
+            source = functools.partial(_through_source, plan, saved, grads)
+            upstream, first = layer_backward(
+                plan.layers[0],
+                saved.layers[0],
+                gradient,
+                rows,
+                plan.input_gradient,
+                source,
+                deliveries[0],
+                saved.input_shape,
+            )
+    return upstream._replace(layers=(first, *others))

@@ -1,0 +1,60 @@
+"""The forward pass of a block: the stages in order."""
+
+from torch import Tensor
+
+from te_norms.activations.dispatch import activation_forward
+from te_norms.gemm.stage import prepare
+from te_norms.modules.block.layer import layer_forward, with_operand
+from te_norms.modules.block.plan import Plan
+from te_norms.modules.block.tensors import Inputs, Results, Saved, Source
+from te_norms.modules.parallel import column
+from te_norms.norms.dispatch import norm_forward
+from te_norms.norms.stage import sum_dtype_of
+from te_norms.quantization.outputs import Matrix, Outputs, Request
+from te_norms.quantization.slots import GemmSlots, Slot
+from te_norms.runtime.shapes import reshaped, row_count
+from te_norms.runtime.steps import launched_together
+
+
+def _first_input(plan: Plan, inputs: Inputs, slot: Slot) -> tuple[Outputs, Tensor | None, Source]:
+    """The first layer's operand; the norm's output in high precision, if there is one; and what they came from."""
+    norm, request, gathers, x = plan.call.structure.norm, plan.layers[0].gemms.input, plan.gathers, inputs.x
+    if norm is None:
+        if gathers is not None:
+            return column.gather_operand(gathers, request, x, slot), None, Source(x)
+        return inputs.operand or prepare(request, x, slot), None, Source(x)
+
+    tensors = sum_dtype_of(x, inputs.residual), x, inputs.residual, inputs.norm_weight, inputs.norm_bias
+    if gathers is None:
+        out, summed, mean, rstd = norm_forward(norm, request, *tensors, *slot)
+        operand = out
+    else:
+        out, summed, mean, rstd = norm_forward(norm, Request(request.dtype, True), *tensors, None, None)
+        operand = column.gather_operand(gathers, request, out.dense, slot)
+    source = Source(x if summed is None else summed, mean, rstd, inputs.norm_weight, inputs.norm_bias)
+    return operand, out.dense if plan.call.structure.return_norm_output else None, source
+
+
+def forward_pass(plan: Plan, inputs: Inputs, slots: tuple[GemmSlots, ...]) -> tuple[Results, Saved]:
+    structure, x = plan.call.structure, inputs.x
+    rows, leading = row_count(x), tuple(x.shape[:-1])
+    if plan.gathers is not None:
+        rows, leading = rows * plan.gathers.size, plan.gathers.gathered(leading)
+
+    operand, norm_output, source = _first_input(plan, inputs, slots[0].input)
+    with launched_together("casts"):
+        layers = list(map(with_operand, plan.layers, inputs.layers, [gemm.weight for gemm in slots]))
+    # Each layer is popped, so that its FP8 weight is freed once it has been used.
+    out, first = layer_forward(plan.layers[0], layers.pop(0), operand, rows, plan.first_result)
+    saved_layers, hidden = [first], None
+    if structure.activation is not None:
+        if plan.saves_hidden:
+            hidden = Matrix(out.dense, None) if out.data is None else Matrix(out.data, out.scale_inv)
+        request = plan.layers[1].gemms.input
+        operand = activation_forward(structure.activation, request, out.dense, None, None, *slots[1].input)
+        out, second = layer_forward(plan.layers[1], layers.pop(0), operand, rows, Request(plan.call.dtype, True))
+        saved_layers.append(second)
+
+    stream = source.x if plan.call.return_input or inputs.residual is not None else None
+    results = Results(reshaped(out.dense, (*leading, out.dense.shape[1])), norm_output, stream)
+    return results, Saved(tuple(x.shape), tuple(saved_layers), source if plan.saves_source else None, hidden)

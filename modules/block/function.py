@@ -1,0 +1,67 @@
+"""The one autograd Function under every module with a GEMM."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from te_norms.modules.block.backward import backward_pass
+from te_norms.modules.block.forward import forward_pass
+from te_norms.modules.block.layer import Delivery
+from te_norms.modules.block.plan import Plan
+from te_norms.modules.block.tensors import Inputs, Results
+from te_norms.quantization.delayed import ScalingState, Slots
+from te_norms.runtime.internals import saved_tensor_hooks
+from te_norms.runtime.layouts import Described
+from te_norms.runtime.ops import refuse_double_backward
+from te_norms.runtime.replay import called, is_rehearsal, replayed
+from te_norms.runtime.stash import Stash, stash, unstash
+
+_TO_AUTOGRAD = (None, None)  # no layer's weight gradient has a `Delivery`
+
+
+class Context(NamedTuple):
+    """What both passes of one call share, besides tensors."""
+
+    plan: Plan
+    device: torch.device
+    slots: Slots | Described
+    state: ScalingState | None
+    deliveries: tuple[Delivery, ...] | None
+
+
+def _forward(plan: Plan, pooled: bool, inputs: Inputs, slots: Slots) -> tuple[Results, Stash]:
+    results, saved = forward_pass(plan, inputs, slots)
+    if is_rehearsal() and any(plan.layers[-1].gemms.needs):  # each result has the layout of its gradient
+        backward_pass(plan, saved, results, slots, _TO_AUTOGRAD)
+    return results, stash(saved, results, pooled)
+
+
+def _backward(plan: Plan, deliveries: Any, places: Any, tensors: Any, slots: Slots) -> tuple[Tensor | None, ...]:
+    grads, saved = tensors
+    return backward_pass(plan, unstash(places, saved), Results(*grads), slots, deliveries or _TO_AUTOGRAD).flat()
+
+
+class Block(torch.autograd.Function):
+    """Takes the inputs twice: by name, and then flat, for autograd to see."""
+
+    @staticmethod
+    def forward(ctx: Any, context: Context, inputs: Inputs | Described, *_flat: Tensor | None) -> tuple[Any, ...]:
+        plan, device, slots, _, deliveries = context
+        run = replayed if plan.call.structure.sharding is None else called  # a replay has no collectives
+        # Hooks, such as a checkpoint's, expect the same tensors from a forward and its recompute, replayed or not.
+        pooled = deliveries is None and saved_tensor_hooks(True) is None
+        results, (saved, places) = run(_forward, (plan, pooled), device, inputs, slots)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*saved)
+        ctx.context, ctx.places = context, places
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        plan, device, slots, state, deliveries = ctx.context
+        if state is not None and grads[0] is not None:
+            state.backward_seen = True
+        run = replayed if plan.call.structure.sharding is None and deliveries is None else called
+        return None, None, *run(_backward, (plan, deliveries), device, ctx.places, (grads, ctx.saved_tensors), slots)

@@ -1,0 +1,134 @@
+"""One linear layer's forward and backward: the unit that blocks are built from."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from te_norms.gemm.stage import LinearPlan, forward_product, input_gradient, prepare, weight_gradient
+from te_norms.modules.parallel import column
+from te_norms.modules.parallel.collectives import pair_halves
+from te_norms.modules.parallel.sharding import Sharding
+from te_norms.quantization.cast import cast
+from te_norms.quantization.outputs import Matrix, Outputs, Request
+from te_norms.quantization.slots import Slot
+from te_norms.runtime.steps import from_torch
+
+_Upstream = TypeVar("_Upstream")
+# Takes the GEMM of a weight's gradient and its two operands, and returns what autograd should get.
+Delivery = Callable[[Callable[[], Tensor], tuple[Tensor, Tensor]], Tensor | None]
+
+
+class Layer(NamedTuple):
+    """A layer's tensors; or their gradients, or the dtypes of those."""
+
+    weight: Any = None
+    bias: Any = None
+    operand: Outputs | None = None  # the weight as its GEMMs read it, if that is ready
+    parts: tuple[Tensor, ...] = ()  # the parameters that the weight was joined from
+
+
+class LayerPlan(NamedTuple):
+    gemms: LinearPlan
+    runs_again: bool = False  # backward repeats the forward GEMM, whose result is not saved
+    saves_parts: bool = False  # in place of a weight that is a copy of them
+    sharding: Sharding | None = None  # only if the layer is column-parallel
+
+
+class SavedLayer(NamedTuple):
+    """Each field is set only if some gradient needs it."""
+
+    weight_shape: tuple[int, ...]
+    input: Matrix | None  # as the weight's gradient reads it, unless the input's producer rebuilds it
+    input_scale: Tensor | None
+    weight: Matrix | None  # as the input's gradient reads it, unless backward casts `weight_parts` again
+    weight_parts: tuple[Tensor, ...] = ()
+    weight_scale: Tensor | None = None
+    bias: Tensor | None = None
+
+
+def with_operand(plan: LayerPlan, layer: Layer, slot: Slot) -> Layer:
+    return layer if layer.operand else layer._replace(operand=prepare(plan.gemms.weight, layer.weight, slot))
+
+
+def _as_requested(request: Request, product: Tensor) -> Outputs:
+    if request.spec is None:
+        return Outputs(product)
+    return cast(request._replace(dense=False), product, None, None)._replace(dense=product if request.dense else None)
+
+
+def layer_forward(plan: LayerPlan, layer: Layer, x: Outputs, rows: int, request: Request) -> tuple[Outputs, SavedLayer]:
+    """`x @ weight.T + bias` as `request` asks for it. `layer` has its operand."""
+    gemms, weight = plan.gemms, layer.operand
+    assert weight is not None
+    saved = SavedLayer(
+        tuple(layer.weight.shape),
+        x.for_backward() if gemms.needs.weight is not None and gemms.input_rebuild is None else None,
+        x.scale,
+        weight.for_backward() if gemms.needs.input and gemms.weight_rebuild is None else None,
+    )
+    if plan.runs_again or gemms.weight_rebuild is not None:
+        parts = layer.parts if plan.saves_parts and layer.parts else (layer.weight,)
+        saved = saved._replace(
+            weight_parts=parts, weight_scale=weight.scale, bias=layer.bias if plan.runs_again else None
+        )
+    return _as_requested(request, forward_product(gemms, x, weight, layer.bias, rows, layer.weight.shape[0])), saved
+
+
+def with_joined_weight(plan: LayerPlan, saved: SavedLayer) -> SavedLayer:
+    """Makes the saved parts one weight again. Backward starts with this."""
+    parts = saved.weight_parts
+    if len(parts) > 1:
+        parts = (from_torch(saved.weight_shape, parts[0].dtype, torch.cat, parts),)
+    if parts and plan.saves_parts and plan.sharding is not None and plan.sharding.pairs_halves:
+        parts = (pair_halves(parts[0], plan.sharding),)
+    return saved._replace(weight_parts=parts)
+
+
+def _cast_weight_again(saved: SavedLayer, request: Request) -> Outputs:
+    return prepare(request, saved.weight_parts[0], Slot(saved.weight_scale))
+
+
+def layer_forward_again(plan: LayerPlan, saved: SavedLayer, x: Outputs, rows: int) -> Tensor:
+    """The forward's result, from the forward's scales."""
+    weight = _cast_weight_again(saved, plan.gemms.weight._replace(columnwise=False, scale_may_be_unset=False))
+    return forward_product(plan.gemms, x, weight, saved.bias, rows, saved.weight_shape[0])
+
+
+def _input_gradient(
+    plan: LayerPlan, saved: SavedLayer, gradient: Outputs, rows: int, input_shape: Any, request: Request
+) -> Outputs | None:
+    gemms = plan.gemms
+    if not gemms.needs.input:
+        return None
+    weight = saved.weight or _cast_weight_again(saved, gemms.weight_rebuild).for_backward()  # type: ignore[arg-type]
+    dx = input_gradient(gemms, gradient, weight, rows, saved.weight_shape[1])
+    if plan.sharding is not None:
+        dx = column.reduce_input_gradient(plan.sharding, dx, input_shape)
+    return _as_requested(request, dx)
+
+
+def layer_backward(
+    plan: LayerPlan,
+    saved: SavedLayer,
+    gradient: Outputs,
+    rows: int,
+    request: Request,
+    producer_backward: Callable[[Outputs | None], tuple[_Upstream, Outputs | None]],
+    deliver: Delivery | None,
+    input_shape: tuple[int, ...] = (),
+) -> tuple[_Upstream, Layer]:
+    """The gradients of what produced the layer's input, and those of its own parameters.
+
+    `producer_backward` gets the input's gradient as `request` asks for it. It returns its own gradients, and the input
+    as `input_rebuild` asks for it: the producer's backward reads its source anyway, so forward need not save that copy.
+    """
+    upstream, rebuilt = producer_backward(_input_gradient(plan, saved, gradient, rows, input_shape, request))
+    dweight = None
+    if plan.gemms.needs.weight is not None:
+        left, right = gradient.for_backward(), saved.input or rebuilt.for_backward()  # type: ignore[union-attr]
+        multiply = functools.partial(weight_gradient, plan.gemms, left, right, *saved.weight_shape)
+        dweight = multiply() if deliver is None else deliver(multiply, (left.data, right.data))
+    return upstream, Layer(dweight, gradient.column_sums)

@@ -1,0 +1,122 @@
+"""All that a block's forward and backward need to decide, decided once for each kind of call."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import torch
+
+from te_norms.activations.types import Activation
+from te_norms.gemm.stage import Needs, plan_linear, rounding_request
+from te_norms.modules.block.layer import LayerPlan
+from te_norms.modules.block.tensors import Inputs
+from te_norms.modules.parallel.sharding import Sharding
+from te_norms.norms.types import GradientDtypes, NormOptions
+from te_norms.quantization.formats import E4M3
+from te_norms.quantization.outputs import Request
+from te_norms.quantization.scheme import Scheme
+from te_norms.quantization.slots import GemmSlots
+from te_norms.quantization.spec import MX_BLOCK, Spec
+from te_norms.runtime.device import Capabilities
+
+_HIDDEN_SPEC = Spec(E4M3, MX_BLOCK, "ceil")
+_ALL_SET = GemmSlots(False, False, False)
+
+
+class Structure(NamedTuple):
+    """A block: an optional norm and a linear layer; then, given an `activation`, that and a second linear layer."""
+
+    norm: NormOptions | None = None
+    activation: Activation | None = None
+    return_norm_output: bool = False
+    save_original_input: bool = False
+    recompute_hidden: bool = False  # backward runs the first GEMM again, rather than have its output saved
+    save_hidden_in_fp8: bool = False
+    sm_margin: int = 0
+    sharding: Sharding | None = None  # only if the first layer is column-parallel
+
+
+class Call(NamedTuple):
+    """The options of one call of a block."""
+
+    structure: Structure
+    scheme: Scheme | None
+    dtype: torch.dtype
+    input_spec: Spec | None  # of an input that is already in FP8
+    return_input: bool
+    fp8_grad: bool
+    holds_no_weights: bool  # no copy of a weight may outlive the forward, so backward casts it again
+
+
+@dataclasses.dataclass(frozen=True, eq=False)  # compared by identity, which makes it a quick key
+class Plan:
+    call: Call
+    layers: tuple[LayerPlan, ...]
+    first_result: Request
+    input_gradient: Request
+    norm_gradients: GradientDtypes
+    saves_source: bool
+    saves_hidden: bool
+    gathers: Sharding | None  # the first layer takes the tokens of all these ranks
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_block(
+    call: Call,
+    device: Capabilities,
+    gradient_dtypes: tuple[torch.dtype | None, ...],
+    maybe_unset: tuple[GemmSlots, ...] | None,
+    caches_weights: bool,
+) -> Plan:
+    """`gradient_dtypes` has the dtype of each gradient that is needed, in the order of `Inputs.flat`."""
+    structure, scheme, dtype = call.structure, call.scheme, call.dtype
+    wanted = Inputs.from_flat(gradient_dtypes)
+    unset = maybe_unset or (_ALL_SET,) * len(wanted.layers)
+    norm_gradients = GradientDtypes(
+        wanted.x, wanted.residual, wanted.norm_weight, wanted.norm_bias, structure.sm_margin
+    )
+    delayed = scheme is not None and scheme.delayed
+    fused_dtype = torch.float32 if delayed else dtype  # Transformer Engine does not round before a delayed cast
+    rebuild_weight = call.holds_no_weights and not caches_weights
+    sharding = structure.sharding
+    gathers = sharding if sharding is not None and sharding.sequence_dim is not None else None
+
+    first = plan_linear(
+        scheme,
+        device,
+        dtype,
+        Needs(any((wanted.x, wanted.residual, wanted.norm_weight, wanted.norm_bias)), *wanted.layers[0][:2]),
+        unset[0],
+        input_dtype=torch.float32 if not structure.norm else dtype if structure.return_norm_output else fused_dtype,
+        gradient_dtype=dtype if structure.activation else torch.float32,
+        rebuild_input=bool(structure.norm or gathers or (structure.save_original_input and not call.input_spec)),
+        rebuild_weight=rebuild_weight,
+        input_spec=call.input_spec,
+    )
+    if structure.return_norm_output:
+        first = first._replace(input=first.input._replace(dense=True))
+    same_scales_again = structure.recompute_hidden and delayed
+    if gathers is not None or same_scales_again:  # ranks then need not agree on the scale a second time
+        first = first._replace(input=first.input._replace(keep_scale=True))
+    if same_scales_again:
+        first = first._replace(weight=first.weight._replace(keep_scale=True))
+
+    others, needs_hidden = [], False
+    if structure.activation is not None:
+        needs = Needs(any(first.needs), *wanted.layers[1][:2])
+        second = plan_linear(scheme, device, dtype, needs, unset[1], fused_dtype, torch.float32, True, rebuild_weight)
+        others, needs_hidden = [LayerPlan(second)], needs.input or needs.weight is not None
+    runs_again = needs_hidden and structure.recompute_hidden
+    hidden_in_fp8 = needs_hidden and structure.save_hidden_in_fp8 and scheme is not None
+
+    gradient_spec = first.gradient.spec if call.fp8_grad else None
+    return Plan(
+        call,
+        layers=(LayerPlan(first, runs_again, call.holds_no_weights, sharding), *others),
+        first_result=Request(dtype, True, _HIDDEN_SPEC, True) if hidden_in_fp8 else Request(dtype, True),
+        input_gradient=Request(dtype, True) if gradient_spec is None else rounding_request(gradient_spec, dtype),
+        norm_gradients=norm_gradients,
+        saves_source=bool(first.input_rebuild or (structure.norm and (first.needs.input or runs_again))),
+        saves_hidden=needs_hidden and not runs_again,
+        gathers=gathers,
+    )

@@ -1,0 +1,110 @@
+"""Plans one call of a block, and runs it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_norms.gemm.stage import prepare
+from te_norms.modules.block.function import Block, Context
+from te_norms.modules.block.plan import Call, Plan, plan_block
+from te_norms.modules.block.tensors import Inputs
+from te_norms.modules.block.weight_gradients import Accumulation, deliveries_for, with_main_grad_dtypes
+from te_norms.quantization.cast import cast
+from te_norms.quantization.delayed import Scaling, ScalingState
+from te_norms.quantization.delayed_update import SMALLEST_AMAX
+from te_norms.quantization.outputs import Outputs, Request
+from te_norms.quantization.recall import may_see_backward
+from te_norms.quantization.slots import GemmSlots, Slot
+from te_norms.quantization.spec import TENSOR
+from te_norms.runtime.device import capabilities
+from te_norms.runtime.layouts import Described, describe
+from te_norms.runtime.ops import graph_entry
+from te_norms.runtime.steps import launched_together
+
+_NO_SLOTS = describe((GemmSlots(), GemmSlots()))
+
+
+def _slots_for(scaling: Scaling | None, records: bool, casts: bool) -> Any:
+    if scaling is None:
+        return _NO_SLOTS
+    if not casts:  # calibration
+        return tuple(GemmSlots(*(Slot(None, slot.amax) for slot in gemm)) for gemm in scaling.slots(records))
+    if isinstance(scaling, ScalingState):
+        return scaling.recording_slots if records else scaling.reading_slots
+    return scaling.slots(records)
+
+
+def _with_both_directions(plan: Plan, inputs: Inputs) -> Inputs:
+    """Checks that an input in FP8 has what the GEMMs read. One scale for the whole tensor serves a transpose too."""
+    operand, spec = inputs.operand, plan.call.input_spec
+    assert operand is not None and spec is not None
+    if operand.data is None:
+        raise ValueError("a quantized input needs rowwise data: use a quantizer with rowwise=True")
+    if plan.layers[0].gemms.needs.weight is None or operand.data_t is not None:
+        return inputs
+    if spec.block != TENSOR:
+        raise ValueError(
+            "the weight's gradient needs the input's columnwise data: use a quantizer with columnwise=True"
+        )
+    data_t = operand.data.view(torch.uint8).T.contiguous().view(operand.data.dtype)
+    return inputs._replace(operand=operand._replace(data_t=data_t))
+
+
+def _with_cached_weights(plan: Plan, inputs: Inputs, cache: list[Outputs], slots: tuple[GemmSlots, ...]) -> Inputs:
+    if not cache:
+        requests = [layer.gemms.weight._replace(columnwise=True, keep_scale=True) for layer in plan.layers]
+        with torch.inference_mode(False), torch.no_grad(), launched_together("casts"):
+            casts = zip(requests, inputs.layers, slots, strict=False)
+            operands = [prepare(request, layer.weight, gemm.weight) for request, layer, gemm in casts]
+        cache += operands
+    return inputs._replace(
+        layers=tuple(each._replace(operand=at) for each, at in zip(inputs.layers, cache, strict=True))
+    )
+
+
+def _mark_as_stepped(x: Tensor, scaling: Scaling) -> None:
+    """For a frozen module, which no backward reaches: an update skips a module whose gradient amaxes are all 0.
+
+    The amax written here is too small to enter the history, so only the forward scales move.
+    """
+    tiny = x.new_full((1,), SMALLEST_AMAX / 2, dtype=torch.float32)
+    cast(Request(torch.float32), tiny, None, scaling.slots(True)[0].gradient.amax)
+    if isinstance(scaling, ScalingState):
+        scaling.backward_seen = True
+
+
+@graph_entry
+def run_block(
+    call: Call,
+    inputs: Inputs,
+    described: Described | None,
+    scaling: Scaling | None,
+    calibrating: bool,
+    weight_cache: list[Outputs] | None,
+    accumulations: tuple[Accumulation, ...] | None,
+    deferred: list[Callable[[], None]] | None,
+) -> tuple[Any, ...]:
+    """The fields of `Results`. A `weight_cache` is filled if it is empty. `described` saves time if it is `inputs`."""
+    training, flat, device = torch.is_grad_enabled(), inputs.flat(), inputs.x.device
+    gradient_dtypes = tuple([t.dtype if training and t is not None and t.requires_grad else None for t in flat])
+    deliveries = None
+    if accumulations is not None or deferred is not None:
+        gradient_dtypes = with_main_grad_dtypes(gradient_dtypes, accumulations)
+        deliveries = deliveries_for(inputs.layers, accumulations, deferred)
+    casts = call.scheme is not None
+    maybe_unset = scaling.maybe_unset if scaling is not None and casts else None
+    plan = plan_block(call, capabilities(device), gradient_dtypes, maybe_unset, weight_cache is not None)
+
+    if inputs.operand is not None:
+        inputs = _with_both_directions(plan, inputs)
+    if weight_cache is not None:
+        # A reentrant checkpoint's recompute will find the cache filled, so its first forward records the amax.
+        slots = _NO_SLOTS.nest if scaling is None else scaling.slots(may_see_backward() or calibrating)
+        inputs = _with_cached_weights(plan, inputs, weight_cache, slots)
+    if scaling is not None and training and not any(gradient_dtypes):
+        _mark_as_stepped(inputs.x, scaling)
+    state = scaling if isinstance(scaling, ScalingState) else None
+    context = Context(plan, device, _slots_for(scaling, training or calibrating, casts), state, deliveries)
+    return Block.apply(context, described if described is not None and described.nest is inputs else inputs, *flat)

@@ -1,0 +1,57 @@
+"""The tensors that go into a block, come out of it and are saved by it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from te_norms.modules.block.layer import Layer, SavedLayer
+from te_norms.quantization.outputs import Matrix, Outputs
+
+
+class Inputs(NamedTuple):
+    """A block's tensors; or their gradients, or the dtypes of those."""
+
+    x: Any
+    layers: tuple[Layer, ...]
+    residual: Any = None
+    norm_weight: Any = None
+    norm_bias: Any = None
+    operand: Outputs | None = None  # `x` in FP8, if its producer has cast it
+
+    def flat(self) -> tuple[Any, ...]:
+        """Those that can have a gradient, as autograd takes and returns them."""
+        flat = self.x, self.residual, self.norm_weight, self.norm_bias
+        for layer in self.layers:
+            flat += layer.weight, layer.bias  # type: ignore[assignment]
+        return flat
+
+    @classmethod
+    def from_flat(cls, flat: Sequence[Any]) -> "Inputs":
+        x, residual, norm_weight, norm_bias, *others = flat
+        return cls(x, tuple(map(Layer, others[::2], others[1::2])), residual, norm_weight, norm_bias)
+
+
+class Results(NamedTuple):
+    """A block's results, or their gradients."""
+
+    output: Any
+    norm_output: Tensor | None
+    stream: Tensor | None  # the residual stream
+
+
+class Source(NamedTuple):
+    """What the first layer's input was made from: `x + residual`, and the norm's statistics and parameters."""
+
+    x: Tensor
+    mean: Tensor | None = None
+    rstd: Any = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+
+class Saved(NamedTuple):
+    input_shape: tuple[int, ...]
+    layers: tuple[SavedLayer, ...]
+    source: Any  # a `Source`, if backward needs it
+    hidden: Matrix | None  # the first of two layers' result, in high precision or in MXFP8

@@ -1,0 +1,79 @@
+"""Weight gradients that do not go to autograd: accumulated into `main_grad`, or put off until `backward_dw`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from te_norms.modules.block.layer import Delivery, Layer
+from te_norms.modules.block.tensors import Inputs
+from te_norms.runtime.checks import check_companion
+from te_norms.runtime.internals import version_of
+
+Deferred = list[Callable[[], None]]
+
+
+class Accumulation(NamedTuple):
+    main_grad: Tensor | None = None
+    overwrite: bool = False
+
+
+def accumulation_for(weight: Tensor, is_first_microbatch: bool | None) -> Accumulation:
+    if not weight.requires_grad:
+        return Accumulation()
+    main_grad = getattr(weight, "main_grad", None)
+    if main_grad is None:
+        raise RuntimeError("fuse_wgrad_accumulation=True needs a `main_grad` tensor on each weight")
+    if torch.compiler.is_compiling() and hasattr(weight, "grad_added_to_main_grad"):
+        raise NotImplementedError("a compiled backward cannot set the weight's `grad_added_to_main_grad`")
+    check_companion("main_grad", main_grad, weight.shape, weight)
+    return Accumulation(main_grad, bool(is_first_microbatch or getattr(weight, "overwrite_main_grad", False)))
+
+
+def with_main_grad_dtypes(dtypes: tuple[Any, ...], accumulations: Sequence[Accumulation] | None) -> tuple[Any, ...]:
+    """The flat dtypes of a block's gradients, with each `main_grad`'s in place of its weight's."""
+    if accumulations is None:
+        return dtypes
+    wanted = Inputs.from_flat(dtypes)
+    pairs = zip(wanted.layers, accumulations, strict=True)
+    layers = [layer if main_grad is None else Layer(main_grad.dtype, layer.bias) for layer, (main_grad, _) in pairs]
+    return wanted._replace(layers=tuple(layers)).flat()
+
+
+def _placeholder(weight: Tensor) -> Tensor | None:
+    """Megatron's gradient hooks need autograd to get something, and a flag that tells them to ignore it."""
+    if not hasattr(weight, "grad_added_to_main_grad"):
+        return None
+    weight.grad_added_to_main_grad = True
+    return torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)
+
+
+def _deliver(
+    weight: Tensor, target: Accumulation, deferred: Deferred | None, multiply: Callable[[], Tensor], operands: Any
+) -> Tensor | None:
+    main_grad, versions = target.main_grad, [version_of(operand) for operand in operands]
+
+    def settle() -> None:
+        if any(version_of(operand) > version for operand, version in zip(operands, versions, strict=True)):
+            raise RuntimeError("the layer's input or output gradient was modified in place before backward_dw()")
+        with torch.no_grad():
+            gradient = multiply()
+            if main_grad is not None:
+                (main_grad.copy_ if target.overwrite else main_grad.add_)(gradient)
+        if main_grad is None:
+            torch.autograd.backward(weight, gradient)
+
+    if deferred is None:
+        settle()
+    else:
+        deferred.append(settle)
+    return None if main_grad is None else _placeholder(weight)
+
+
+def deliveries_for(
+    layers: Sequence[Layer], accumulations: Sequence[Accumulation] | None, deferred: Deferred | None
+) -> tuple[Delivery, ...]:
+    targets = zip(layers, accumulations or [Accumulation()] * len(layers), strict=True)
+    return tuple(functools.partial(_deliver, layer.weight, target, deferred) for layer, target in targets)

@@ -1,0 +1,13 @@
+"""Gluon, under the same names on every release of Triton. It is experimental, and renames things."""
+
+from triton.experimental.gluon import jit
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+__all__ = ["TensorDescriptor", "gl", "hopper", "jit", "mbarrier", "tma", "tma_load", "tma_store"]
+
+# Renamed in 3.8.
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global

@@ -1,0 +1,138 @@
+"""Compiles every kernel family for one GPU, with none present: `python -m tests.runtime.offline_compile sm_90`.
+
+It prints the kernels' names. Triton lets one target's FP8 conversions leak into the next, so each needs a process.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+import warnings
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import te_norms as te
+from te_norms.gemm import hopper
+from te_norms.gemm.problem import Problem, Variant
+from te_norms.quantization.spec import ROW, TENSOR
+from te_norms.runtime import building, compiler, driver
+from te_norms.runtime.device import assume_capabilities, target_capabilities
+from te_norms.runtime.launch import Launch
+
+E4M3, E5M2 = te.DType.kFloat8E4M3, te.DType.kFloat8E5M2
+
+
+class AbsentDriver:
+    def __init__(self, name):
+        self.target = GPUTarget("hip", name, 64) if name.startswith("gfx") else GPUTarget("cuda", int(name[3:]), 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, _device):
+        return 0
+
+
+def machine_code(compiled):
+    with tempfile.NamedTemporaryFile() as binary:
+        binary.write(compiled.asm["cubin"])
+        binary.flush()
+        return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", binary.name], text=True)
+
+
+def check_no_cast_is_merged(compiled):
+    """ptxas 12 can merge two FP8 casts into one word and leave another use of either undefined, so none may merge."""
+    casts = re.findall(r"F2FP\.SATFINITE[^;]*;", machine_code(compiled))
+    merged = [line for line in casts if not line.endswith("RZ ;")]
+    assert not merged, f"{compiled.name}: {merged[:3]}"
+
+
+class Loaded:
+    """Takes the place of a kernel on the GPU, once `compiler.load` has accepted it."""
+
+    def __init__(self, _cubin, name, *_):
+        sys.stdout.write(name + "\n")  # in one piece, since threads compile side by side
+
+    def launch(self, *_):
+        pass
+
+
+def compile_and_check(kernel, examples, options, compile_kernel=compiler.compile_kernel):
+    compiled = compile_kernel(kernel, examples, options)
+    if compiled.metadata.target.arch == 90:
+        check_no_cast_is_merged(compiled)
+    return compiled
+
+
+def compile_only(launch, _programs, _device, arguments):
+    print(compiler.compile_kernel(launch.kernel, arguments + launch.constants, launch.options).name)
+
+
+def no_gemm(a, b, *arguments):
+    return torch.zeros(a.shape[0], b.shape[1], dtype=next(arg for arg in arguments if isinstance(arg, torch.dtype)))
+
+
+def run_every_family(recipes, tokens):
+    x = torch.zeros(tokens, 256, dtype=torch.bfloat16, requires_grad=True)
+    for recipe in recipes:
+        mlp = te.LayerNormMLP(256, 128, activation="swiglu", params_dtype=x.dtype, device="cpu")
+        with te.autocast(recipe=recipe):
+            y, h = mlp(x, residual=x)
+        (y + h).sum().backward()
+        te.update_scales(mlp)
+    te.Float8CurrentScalingQuantizer(E5M2)(x).dequantize()
+    te.activation(x, "gelu_exact", quantizer=te.MXFP8Quantizer(E4M3))
+    te.rms_norm(x, quantizer=te.Float8BlockQuantizer(E4M3, block_scaling_dim=1, columnwise=False))
+    te.layer_norm(x[:4, :1].clone(), x[0, :1], x[0, 1:2], casting_mode="none").sum().backward()
+    one = te.MXFP8Quantizer(E4M3)(torch.zeros(1, 1))  # nearly all of its padded tile is a constant zero
+    te.scaled_matmul(one, one)
+    long = torch.zeros(tokens + 1, 9000, requires_grad=True)
+    te.layer_norm(long, long[0], long[1]).sum().backward()
+    wide = torch.zeros(tokens, 20000, requires_grad=True)
+    te.rms_norm(wide).sum().backward()
+    for rows in (x, wide):
+        te.poly_norm(rows, torch.ones(3, requires_grad=True), torch.ones(1, requires_grad=True)).sum().backward()
+
+
+def check_hopper_gemm():
+    """It must use the FP8 tensor cores, not spill, and agree with the host on its parameters."""
+    for blocks in hopper.SCALINGS:
+        fast = blocks[0] == TENSOR
+        dtypes = torch.float8_e5m2, torch.float8_e4m3fn, torch.float32 if blocks[0] == ROW else torch.bfloat16
+        variant = Variant(dtypes, blocks, fast, fast)
+        compiled = hopper.compile_for(variant)
+        code = machine_code(compiled)
+        assert "QGMMA" in code and "LDL" not in code, blocks
+        compiler.load(compiled, hopper.parameter_codes(variant))
+        copied = filter(None, hopper._copied(Problem(256, 256, 256, variant)))
+        for ours, tritons in zip(copied, compiled.metadata.tensordesc_meta, strict=True):
+            assert list(hopper._staged_box(ours)) == list(tritons["block_size"]), blocks
+            assert driver._SWIZZLES[ours.swizzle_bytes] == tritons["swizzle"], blocks
+
+
+def main(target, *recipes):
+    warnings.simplefilter("error", te.SlowPathWarning)
+    warnings.filterwarnings("ignore", "FP8 is emulated")
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    torch._scaled_mm = torch._scaled_mm_v2 = no_gemm
+    if target.startswith("sm_"):
+        compiler.launch_obstacle, compiler.compile_kernel, driver.Function = lambda _: None, compile_and_check, Loaded
+    else:
+        Launch._through_triton = compile_only
+    with assume_capabilities(target_capabilities(target)):
+        run_every_family(recipes, 32)
+        binaries = len(building._functions)
+        for tokens in (1, 7, 300) if binaries else ():
+            run_every_family(recipes, tokens)
+            assert len(building._functions) == binaries, f"{tokens} tokens needed another binary"
+    if target == "sm_90":
+        check_hopper_gemm()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,137 @@
+"""The CUDA driver and Hopper's GEMMs, simulated on the CPU, so that launches from bare addresses run without a GPU.
+
+Kernels run in Triton's interpreter, from the bytes that the real launch code passes.
+"""
+
+import contextlib
+import ctypes
+import math
+import struct
+from unittest import mock
+
+import torch
+
+from te_norms.gemm import cublas, direct, hopper, matmul
+from te_norms.gemm.problem import Problem
+from te_norms.quantization import reference
+from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, Spec
+from te_norms.runtime import building, compiler, driver, launch
+from te_norms.runtime.device import assume_capabilities, target_capabilities
+from te_norms.runtime.replay import forget_recordings
+
+
+def at_address(address, dtype, *shape):
+    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=dtype).view(shape or (1,))
+
+
+class Driver:
+    def __init__(self):
+        self.kernels, self.launched = [None], []
+
+    def load(self, name, codes, run):
+        self.kernels.append((name, codes, run))
+        return driver.Function(len(self.kernels) - 1, name, 128, 0, codes, 2)
+
+    def cuModuleLoadData(self, module, number):
+        module._obj.value = number
+
+    def cuModuleGetFunction(self, function, module, _name):
+        function._obj.value = module.value
+
+    def cuDriverGetVersion(self, _version):
+        pass
+
+    def cuTensorMapEncodeTiled(self, words, _dtype, _rank, address, *_geometry):
+        assert ctypes.addressof(words) % 64 == 0 and address.value % 16 == 0
+        words[0] = address.value
+
+    def cuLaunchKernelEx(self, config, function, pointers, _extra):
+        name, codes, run = self.kernels[function.value]
+        values = [
+            struct.unpack(code, ctypes.string_at(at, struct.calcsize(code)))[0]
+            for code, at in zip(codes, pointers, strict=False)
+        ]
+        self.launched.append(name)
+        run(struct.unpack_from("I", config)[0], values)
+
+
+def _arguments(example, values):
+    if isinstance(example, tuple):
+        return tuple.__new__(type(example), [_arguments(item, values) for item in example])
+    if isinstance(example, compiler.Pointer):
+        address = next(values)
+        assert (address % 16 == 0) == example.aligned
+        return at_address(address, example.dtype)
+    return example if example in (None, 1) else next(values)
+
+
+def _multiply(problem, a, a_scale, b, b_scale, bias, out):
+    rows, cols, depth, variant = problem
+
+    def values(data, scales, lines, dtype, block):
+        shape = Spec(dtype, block).scale_shape(lines, depth)
+        if block == BLOCK_1D:
+            scale_inv = at_address(scales, torch.float32, *shape[::-1]).T
+        else:
+            scale_inv = at_address(
+                scales, torch.float32, *((shape[0], -(-shape[1] // 4) * 4) if block == BLOCK_2D else shape)
+            )
+        return reference.dequantize(at_address(data, dtype, lines, depth), scale_inv, block)
+
+    left = values(a, a_scale, rows, variant.dtypes[0], variant.blocks[0])
+    right = values(b, b_scale, cols, variant.dtypes[1], variant.blocks[1])
+    added = at_address(bias, variant.dtypes[2], cols) if variant.bias else 0
+    at_address(out, variant.dtypes[2], rows, cols).copy_(left @ right.T + added)
+
+
+@contextlib.contextmanager
+def simulated_hopper():
+    """Yields the driver, whose `launched` has the name of each kernel."""
+    simulated = Driver()
+
+    def build_kernel(kernel, examples):
+        def run(programs, values):
+            kernel._through_triton(programs, torch.device("cpu"), _arguments(examples, iter(values)))
+
+        return simulated.load(kernel.kernel.__name__, list(launch._codes(examples)), run)
+
+    def build_gemm(variant, _device, _check):
+        def run(_programs, values):
+            a, b, out = [struct.unpack_from("Q", value)[0] for value in values if isinstance(value, bytes)][:3]
+            a_scale, b_scale, bias, counter, *sizes = values[-7:]
+            assert not counter or at_address(counter, torch.int32).add_(1).item() == 1
+            _multiply(Problem(*sizes, variant), a, a_scale, b, b_scale, bias, out)
+
+        return simulated.load("hopper_gemm_kernel", hopper.parameter_codes(variant), run)
+
+    class Cublas:
+        workspace_bytes, counter_bytes = 512, 0
+
+        def __init__(self, problem, _device):
+            self.problem = problem
+
+        def launch(self, _stream, *addresses):
+            simulated.launched.append("cublas")
+            at_address(addresses[6], torch.uint8, self.workspace_bytes).fill_(255)
+            _multiply(self.problem, *addresses[:6])
+
+    patches = [
+        (driver, "library", lambda: simulated),
+        (driver, "ensure_context", lambda: None),
+        (compiler, "launch_obstacle", lambda _: None),
+        (building, "_functions", {}),
+        (launch.Launch, "_build", build_kernel),
+        (hopper, "build", build_gemm),
+        (cublas, "Gemm", Cublas),
+        (matmul, "_is_direct", lambda _: True),
+        (direct, "_BRIEF", 2**21),  # so that some of the small products here take a counter
+    ]
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(mock.patch.object(*patch))
+        stack.enter_context(assume_capabilities(target_capabilities("sm_90", 1)))
+        for forget in (forget_recordings, direct.gemm_for.cache_clear):
+            forget()
+            stack.callback(forget)
+        yield simulated

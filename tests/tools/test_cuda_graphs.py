@@ -1,0 +1,153 @@
+"""CUDA graphs. A replay runs eager's kernels, so it gives eager's bits."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+
+import te_norms as te
+from tests.support.training import (
+    RECIPES,
+    WIDTH,
+    Block,
+    assert_same,
+    assert_tracks,
+    batch,
+    descend,
+    linear,
+    no_recompile,
+    snapshot,
+    train,
+    twins,
+    under,
+)
+
+pytestmark = pytest.mark.gpu
+GPU = torch.device("cuda", 0)
+BINDINGS = [*((recipe, None) for recipe in RECIPES), (None, "delayed")]
+
+
+@contextlib.contextmanager
+def no_host_sync():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize(("bound", "entered"), BINDINGS)
+def test_a_whole_step_is_captured(bound, entered):
+    model, twin = twins(Block(GPU), bound)
+    x, dy = (tensor.detach() for tensor in batch(0, model))
+
+    def stepper(model):
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True, capturable=True)
+
+        def step():
+            optimizer.zero_grad()
+            with under(entered):
+                y = model(x)
+            y.backward(dy)
+            optimizer.step()
+            return y.detach()
+
+        return step
+
+    step, eager_step = stepper(model), stepper(twin)
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(), step()
+    torch.cuda.current_stream().wait_stream(stream)
+    eager_step(), eager_step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        y = step()
+
+    for index in range(1, 5):
+        for static, fresh in zip((x, dy), batch(index, model), strict=True):
+            static.copy_(fresh.detach())
+        graph.replay()
+        actual = snapshot(model, y)  # the twin's autocast will update every module that is due
+        with no_host_sync():
+            expected = eager_step()
+        assert_same(actual, snapshot(twin, expected))
+
+
+@pytest.mark.parametrize(("bound", "entered"), BINDINGS)
+def test_reduce_overhead_replays_graphs(bound, entered):
+    model, twin = twins(Block(GPU), bound)
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    call = torch.compile(model, fullgraph=True, mode="reduce-overhead")
+    record = train(model, call, entered, steps=range(2))
+    with no_recompile():
+        record += train(model, call, entered, steps=range(2, 6))
+    assert counters["inductor"]["cudagraph_skips"] == 0
+    assert any(torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots.values())
+    assert_same(record, train(twin, recipe=entered, steps=range(6)))
+
+
+def test_reduce_overhead_accumulates_into_main_grad():
+    model, twin = twins(linear(GPU, fuse_wgrad_accumulation=True), "current")
+    for module, call in ((model, torch.compile(model, fullgraph=True, mode="reduce-overhead")), (twin, twin)):
+        module.weight.main_grad = torch.zeros(WIDTH, WIDTH, device=GPU)
+        train(module, call, steps=range(5))
+    assert_same(model.weight.main_grad, twin.weight.main_grad)
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "blockwise"])
+def test_bf16_training_under_inductor_tracks_eager(recipe):
+    """Inductor may round a sum of bf16 gradients at other places than eager, which moves a few FP8 codes."""
+    model, twin = twins(Block(GPU, torch.bfloat16), recipe)
+    assert_tracks(train(model, torch.compile(model, fullgraph=True)), train(twin), 0.05)
+
+
+@pytest.mark.parametrize(("bound", "entered"), BINDINGS)
+def test_graphed_callables_train_as_eager(bound, entered):
+    model, twin = twins(Block(GPU), bound)
+    train(model, recipe=entered, steps=[5]), train(twin, recipe=entered, steps=[5])
+    before = snapshot(model)
+    assert te.make_graphed_callables(model, (batch(1, model)[0],), recipe=entered) is model
+    assert_same(snapshot(model), before)
+    assert_same(train(model, recipe=entered, steps=range(4)), train(twin, recipe=entered, steps=range(4)))
+
+
+def test_several_fresh_modules_under_the_older_keywords():
+    model, twin = twins(nn.Sequential(linear(GPU), linear(GPU)))
+    recipe, x = te.recipe.DelayedScaling(amax_history_len=4), batch(1, model)[0]
+    te.make_graphed_callables(tuple(model), ((x,), (x,)), fp8_enabled=True, fp8_recipe=recipe)
+    assert_same(train(model, recipe=recipe), train(twin, recipe=recipe))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_cached_weights_and_accumulated_gradients(fused):
+    model, twin = twins(linear(GPU, fuse_wgrad_accumulation=fused), "delayed")
+    for module in (model, twin):
+        module.weight.main_grad = torch.ones(WIDTH, WIDTH, device=GPU)
+    te.make_graphed_callables(model, (batch(1, model)[0],), cache_quantized_params=True)
+    assert_same(model.weight.main_grad, twin.weight.main_grad)
+
+    def run(model):
+        record = []
+        for step in range(6):
+            x, dy = batch(step, model)
+            y = model(x, is_first_microbatch=step % 3 == 0)
+            y.backward(dy)
+            record.append(snapshot(model, y, x.grad, model.weight.main_grad))
+            if step % 3 == 2:
+                descend(model)
+        return record
+
+    assert_same(run(model), run(twin))
+
+
+def test_torchs_own_graphed_callables_update_delayed_scales():
+    model = linear(GPU)
+    with te.autocast(recipe="delayed"):
+        torch.cuda.make_graphed_callables(model, (batch(0, model)[0],))
+    record = train(model, recipe="delayed", steps=range(4))
+    amaxes = [batch(step, model)[0].abs().max() for step in (1, 2)]
+    assert_same(record[-1]["_extra_state"][0, -2:], torch.stack(amaxes).detach())
