@@ -176,7 +176,7 @@ FAULTS = (
     Fault(
         "zeros that are handed out twice",
         "te_norms/runtime/pools.py",
-        "slab, address + size, end",
+        "slab, address + size + -size % _ZEROS_ALIGNMENT, end",
         "slab, address, end",
         "pooled",
         "tests/runtime/test_replay.py",

@@ -94,7 +94,11 @@ class FP8Module(RecipeHolder, Shardable):
         fp8_grad: bool = False,
         structure: Structure | None = None,
     ) -> Results:
-        """For a `quantized` input, `inputs.x` is its anchor. A `structure` replaces the module's own."""
+        """A block without a norm may have a `quantized` input, whose anchor is `inputs.x`. A `structure` replaces the
+        module's own.
+
+        Dynamo traces this, and in torch 2.11 cannot pass the result of a `_replace` to a `graph_entry`.
+        """
         parallel, late_bias = self._parallel, None
         if is_first_microbatch is not None or fp8_output or self._deferred is not None:
             self._check_options(is_first_microbatch, fp8_output)
@@ -110,9 +114,9 @@ class FP8Module(RecipeHolder, Shardable):
         x, input_spec, sharded = inputs.x, None, self._is_fsdp_managed_module
         scheme, scaling, calibrating = self._precision(x.device)
         if quantized is not None and scheme is not None:
-            inputs, input_spec = inputs._replace(operand=Outputs(None, *quantized._parts)), quantized._spec
+            inputs, input_spec = Inputs(x, inputs.layers, operand=Outputs(None, *quantized._parts)), quantized._spec
         elif quantized is not None and not quantized._has_dense:
-            inputs = inputs._replace(x=quantized.dequantize())
+            inputs = Inputs(quantized.dequantize(), inputs.layers)
         call = Call(structure or self._structure, scheme, compute_dtype(x), input_spec, return_input, fp8_grad, sharded)
         cache = self._cache_for(is_first_microbatch, scheme, sharded)
 

@@ -53,7 +53,8 @@ def _input_spec(scheme: Scheme, device: torch.device) -> Spec:
 
 def output_order(scheme: Scheme, device: torch.device) -> Order:
     """For a result in FP8 that goes to the caller: in the format of a layer's input, with no padding or swizzle."""
-    return Order(_input_spec(scheme, device)._replace(swizzled=False), True, torch.is_grad_enabled())
+    spec = _input_spec(scheme, device)
+    return Order(Spec(spec.dtype, spec.block, spec.rule, spec.amax_epsilon), True, torch.is_grad_enabled())
 
 
 @at_trace_time

@@ -81,7 +81,7 @@ class Boundary:
         if self.pairs_halves:
             layers[0] = self._with_paired_halves(layers[0])
         if self.row:
-            late_bias, layers[-1] = layers[-1].bias, layers[-1]._replace(bias=None)
+            late_bias, layers[-1] = layers[-1].bias, Layer(layers[-1].weight, None, None, layers[-1].parts)
         norm = self._on_own_tokens(inputs.norm_weight), self._on_own_tokens(inputs.norm_bias)
         return Inputs(inputs.x, tuple(layers), inputs.residual, *norm), late_bias
 

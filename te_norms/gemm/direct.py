@@ -17,11 +17,14 @@ from te_norms.runtime.steps import call_on_stream, empty, scratch
 
 # In multiply-adds: about 0.1 ms and 7 us. A call to cuBLASLt costs several times the host time of one to our kernel.
 _BRIEF, _TINY = 2**36, 2**32
+_QUICK_DEPTH = 4096  # one tile this deep takes about the host time that a call to cuBLASLt adds
 
 
 def suits_own_kernel(problem: Problem, multiprocessors: int) -> bool:
     rows, cols, depth, variant = problem
     work = rows * cols * depth
+    if work <= _TINY and depth <= _QUICK_DEPTH and rows >= hopper.ROWS and cols >= hopper.COLS:
+        return True
     # It has one tile shape, which must keep most multiprocessors busy.
     covered = round_up(hopper.tile_count(problem), multiprocessors) * hopper.ROWS * hopper.COLS
     if rows * cols < covered * (0.5 if work <= _TINY else 0.85):
@@ -40,10 +43,6 @@ def gemm_for(problem: Problem, kernel: Function | None, device: torch.device) ->
         return cublas.Gemm(problem, device)
 
 
-def _run(stream: int, gemm: Any, *addresses: int) -> None:
-    gemm.launch(stream, *addresses)
-
-
 def matmul(problem: Problem, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None) -> Tensor:
     """Our kernel is compiled even if these sizes do not take it, since the next token count may."""
     device = a.device
@@ -53,5 +52,7 @@ def matmul(problem: Problem, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Ten
     workspace = scratch(derived(getattr, gemm, "workspace_bytes"), device)
     counter = scratch(derived(getattr, gemm, "counter_bytes"), device, zeroed=True)
     tensors = a, a_scale, b, b_scale, bias, out, workspace, counter
-    call_on_stream(_run, device, gemm, *[0 if tensor is None else tensor.data_ptr() for tensor in tensors])
+    call_on_stream(
+        derived(getattr, gemm, "launch"), device, *[0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    )
     return out

@@ -110,6 +110,7 @@ def _parameters(descriptor: _Descriptor, address: int) -> tuple[Any, ...]:
 class Gemm:
     """With `counted`, programs take their next tile from a counter, so that none waits for one that started late."""
 
+    __slots__ = ("_descriptors", "_kernel", "_programs", "_sizes", "counter_bytes")
     workspace_bytes = 0
 
     def __init__(self, problem: Problem, kernel: driver.Function, multiprocessors: int, counted: bool) -> None:
@@ -129,9 +130,14 @@ class Gemm:
         _workspace: int,
         counter: int,
     ) -> None:
-        described = sum(map(_parameters, self._descriptors, (a, b, out, a_scale, b_scale)), ())
-        pointers = a_scale, b_scale, bias, counter if self.counter_bytes else 0
-        self._kernel.launch(stream, self._programs, *described, *pointers, *self._sizes)
+        described = _described_operands(self, a, b, out, a_scale, b_scale)
+        counter = counter if self.counter_bytes else 0
+        self._kernel.launch(stream, self._programs, *described, a_scale, b_scale, bias, counter, *self._sizes)
+
+
+@functools.lru_cache(maxsize=8192)
+def _described_operands(gemm: Gemm, *addresses: int) -> tuple[Any, ...]:
+    return sum(map(_parameters, gemm._descriptors, addresses), ())
 
 
 def disagreement(variant: Variant, kernel: driver.Function, device: torch.device) -> str | None:

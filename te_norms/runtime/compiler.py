@@ -4,10 +4,12 @@ Of a compiled kernel only the binary, its PTX and a few figures are used. The PT
 launch will pass, so a release that changes them costs the direct route and never a wrong result.
 """
 
+import contextlib
 import functools
 import inspect
 import re
 import struct
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +27,7 @@ IS_TESTED_RELEASE = ".".join(triton.__version__.split(".")[:2]) in TESTED_RELEAS
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 OPTIONS = {"enable_fp_fusion": True}  # Triton 3.10 turns it off by default, which would change results
 _SPECIAL_LAUNCHES = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl")
+_SET_UP = threading.Lock()
 _SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters
 
 
@@ -77,6 +80,9 @@ def parameter_sizes(ptx: str) -> list[int]:
 
 
 def compile_kernel(kernel: Any, examples: Sequence[Any], options: dict[str, Any]) -> Any:
+    """Safe to call from several threads."""
+    with _SET_UP, contextlib.suppress(AttributeError):  # what Triton sets up on a kernel's first use is not
+        kernel.device_caches[triton.runtime.driver.active.get_current_device()]
     return kernel.warmup(*examples, grid=(1,), **OPTIONS, **options)
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import struct
 import threading
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 TENSOR_MAP = "128s"  # the `struct` code of that kind of parameter; the others are "Q", "q", "i" and "f"
-_ALIGNMENT = 128
+_ALIGNMENT, _MAX_PARAMETERS = 128, 128
 
 # The values of cuda.h.
 _LAUNCH_CONFIG = "I28sQ16x"  # programs; the other five sizes and the shared bytes; the stream; no attributes
@@ -49,27 +50,36 @@ def _aligned_memory(size: int) -> Any:
 
 
 class _LaunchMemory(threading.local):
-    """Where one thread writes a kernel's launch configuration and arguments, and the pointers to each argument."""
+    """Where one thread writes a launch: its configuration, then a word for each argument and 16 for a tensor map."""
 
-    def __init__(self, size: int, offsets: Sequence[int]) -> None:
+    def __init__(self, map_positions: tuple[int, ...]) -> None:
         ensure_context()
-        memory = _aligned_memory(size)
-        self.parts = memory, (c_void_p * len(offsets))(*[ctypes.addressof(memory) + at for at in offsets])
+        self.offsets, end = [], struct.calcsize("<" + _LAUNCH_CONFIG)
+        for position in range(_MAX_PARAMETERS):
+            size = _ALIGNMENT if position in map_positions else 8
+            self.offsets.append(end + -end % size)
+            end = self.offsets[-1] + size
+        memory = _aligned_memory(end)
+        self.parts = memory, (c_void_p * _MAX_PARAMETERS)(*[ctypes.addressof(memory) + at for at in self.offsets])
+
+
+_launch_memory = functools.cache(_LaunchMemory)  # shared by kernels, so that it stays in the processor's cache
 
 
 class Function:
     """A kernel on the current GPU. `codes` describes its parameters, and `unused` null pointers follow them."""
 
+    __slots__ = ("_handle", "_launch", "_memory", "_pack", "_sizes")
+
     def __init__(self, cubin: bytes, name: str, threads: int, shared: int, codes: Sequence[str], unused: int) -> None:
-        layout, offsets = "<" + _LAUNCH_CONFIG, []
-        for code in (*codes, *["8x"] * unused):
-            size = struct.calcsize("<" + code)
-            layout += f"{-struct.calcsize(layout) % size}x"
-            offsets.append(struct.calcsize(layout))
-            layout += code
-        self._pack = struct.Struct(layout).pack_into
+        ensure_context()
+        self._memory = _launch_memory(tuple(position for position, code in enumerate(codes) if code == TENSOR_MAP))
+        layout = "<" + _LAUNCH_CONFIG
+        for position, code in enumerate((*codes, *["8x"] * unused)):
+            # A narrower integer is the low half of its word.
+            layout += "x" * (self._memory.offsets[position] - struct.calcsize(layout)) + ("q" if code in "iQ" else code)
+        self._pack = struct.Struct(re.sub("q+", lambda run: f"{len(run[0])}q", layout)).pack_into
         self._sizes = struct.pack("<6I", 1, 1, threads, 1, 1, shared)
-        self._memory = _LaunchMemory(struct.calcsize(layout), offsets)
 
         module, self._handle, self._launch = c_void_p(), c_void_p(), library().cuLaunchKernelEx
         _call("cuModuleLoadData", byref(module), cubin)

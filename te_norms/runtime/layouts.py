@@ -17,10 +17,20 @@ class Layouts:
 
     def __init__(self, outline: tuple[Any, ...]) -> None:
         self.outline = outline
+        self.sizes: list[int] = []  # all its integers, in the order in which `filled` visits them
+        self.has_empty_tensor = False
+        self.kind = self._without_sizes(outline)
 
-    @functools.cached_property
-    def has_empty_tensor(self) -> bool:
-        return any(leaf is True for leaf in leaves(filled(self.outline, int, lambda shape, *_: 0 in shape)))
+    def _without_sizes(self, outline: Any) -> Any:
+        if type(outline) is int:
+            self.sizes.append(outline)
+            return int
+        if outline[0] is not Tensor:
+            return tuple([self._without_sizes(item) if type(item) in (int, tuple) else item for item in outline])
+        _, shape, strides, *facts = outline
+        self.sizes += *shape, *strides
+        self.has_empty_tensor |= 0 in shape
+        return len(shape), *facts
 
 
 _shared_layouts = functools.lru_cache(maxsize=8192)(Layouts)

@@ -13,6 +13,7 @@ from te_norms.runtime.sizes import derived
 from te_norms.runtime.stand_in import StandIn, Storage
 
 _ALIGNMENT = 256  # what cuBLAS asks of its workspace
+_ZEROS_ALIGNMENT = 16
 _MAX_POOLED_BYTES = 32 * 2**20  # a larger tensor is freed as soon as it can be, and its kernels hide the host
 _SLAB_BYTES = 64 * 1024
 
@@ -28,7 +29,8 @@ def offsets_in_pool(sizes: Sequence[int], lives: Sequence[range], alignment: int
         offsets[member] = offset
         placed.append((offset, offset + size + -size % alignment, life))
         placed.sort(key=operator.itemgetter(0))
-    return *offsets, max(end for _, end, _ in placed)
+    end = max(map(operator.add, offsets, sizes))
+    return *offsets, end + -end % 4  # so that it can be viewed as fp32
 
 
 def can_be_pooled(storage: Storage) -> bool:
@@ -39,7 +41,7 @@ def can_be_pooled(storage: Storage) -> bool:
 
 def pool(recorder: Any, members: Sequence[Storage], lives: Sequence[range], origin: str = "empty") -> StandIn:
     """A tensor of bytes that holds `members`."""
-    alignment = 16 if origin == "zeros" else _ALIGNMENT
+    alignment = _ZEROS_ALIGNMENT if origin == "zeros" else _ALIGNMENT
     places = derived(offsets_in_pool, tuple(member.tensor.nbytes for member in members), tuple(lives), alignment)
     *offsets, size = (derived(operator.getitem, places, index) for index in range(len(members) + 1))
     whole = recorder.new_tensor(origin, (size,), None, torch.uint8)
@@ -84,5 +86,5 @@ def zeroed_bytes(size: int, device: torch.device, stream: int, as_tensor: bool) 
     if address + size > end:
         slab = torch.zeros(_SLAB_BYTES, dtype=torch.uint8, device=device)
         address, end = slab.data_ptr(), slab.data_ptr() + _SLAB_BYTES
-    slabs[device, stream] = slab, address + size, end
+    slabs[device, stream] = slab, address + size + -size % _ZEROS_ALIGNMENT, end
     return slab, address

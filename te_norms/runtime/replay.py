@@ -49,14 +49,8 @@ def _replay_for(function: Any, options: Options, device: torch.device, able: Cap
     """`None` if the call must run as it is."""
     if not able.kernels or None in layouts or any(each.has_empty_tensor for each in layouts):
         return None
-    sizes: list[int] = []
-
-    def taken_out(size: int) -> type:
-        sizes.append(size)
-        return int
-
-    kinds = [filled(each.outline, taken_out, lambda *facts: facts) for each in layouts]
-    recordings = _recordings(function, options, able, *kinds)
+    sizes = [size for each in layouts for size in each.sizes]
+    recordings = _recordings(function, options, able, *[each.kind for each in layouts])
     for bind in tuple(recordings):
         if replay := bind(*sizes):
             return replay

@@ -16,7 +16,12 @@ def packed_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _is_packed(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    return all(size == 1 or a == b for size, a, b in zip(shape, strides, packed_strides(shape), strict=True))
+    expected = 1
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
 
 
 def _stride_of_copy(shape: Sequence[int], strides: Sequence[int], dim: int) -> int:

@@ -129,7 +129,9 @@ def test_threads_share_a_gemm_and_not_its_scales(shape):
         ((8192, 28672, 4096), (BLOCK_2D, BLOCK_1D), False, False),
         ((3072, 768, 1024), (TENSOR, TENSOR), False, True),
         ((3072, 768, 8192), (TENSOR, TENSOR), False, False),
-        ((1024, 768, 3072), (ROW, ROW), False, False),
+        ((1024, 768, 3072), (ROW, ROW), False, True),
+        ((16, 4096, 4096), (ROW, ROW), False, False),
+        ((512, 768, 8192), (ROW, ROW), False, False),
         ((2**25, 128, 4096), (BLOCK_1D, BLOCK_1D), False, False),
     ],
 )

@@ -100,7 +100,7 @@ def test_a_launch_writes_the_drivers_configuration(monkeypatch):
 
     class Watching(Driver):
         def cuLaunchKernelEx(self, config, _function, pointers, extra):
-            seen.extend((struct.unpack_from("<7I4xQQI", config), [at % 128 for at in pointers], extra))
+            seen.extend((struct.unpack_from("<7I4xQQI", config), [at % 128 for at in pointers[:5]], extra))
 
     monkeypatch.setattr(driver, "library", Watching)
     monkeypatch.setattr(driver, "ensure_context", lambda: None)
