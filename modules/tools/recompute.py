@@ -29,7 +29,7 @@ def _rewound(tracker: Any, states: dict[str, Any]) -> Iterator[None]:
         tracker.set_states(current)
 
 
-def _replaying(function: Callable[..., Any], get_tracker: Any, context_fn: Any) -> Callable[..., Any]:
+def _recomputable(function: Callable[..., Any], get_tracker: Any, context_fn: Any) -> Callable[..., Any]:
     """`function` for one checkpoint: its first call is the forward, and any other a recompute."""
     forward_context, recompute_context = context_fn()
     tracker = None if get_tracker is None else get_tracker()
@@ -84,7 +84,7 @@ def checkpoint(
     run: Callable[..., Any] = call
     own_context = context_fn if use_reentrant else stock.noop_context_fn  # PyTorch's reentrant mode takes none
     if get_rng_state_tracker is not None or own_context is not stock.noop_context_fn:
-        run = _replaying(call, get_rng_state_tracker, own_context)
+        run = _recomputable(call, get_rng_state_tracker, own_context)
     options: dict[str, Any] = {"determinism_check": determinism_check, "debug": debug}
     if use_reentrant:
         refuse_unless_default("checkpoint with use_reentrant=True", options, _NON_REENTRANT_ONLY)

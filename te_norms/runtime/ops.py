@@ -15,6 +15,7 @@ from torch import Tensor
 from te_norms.runtime.internals import declare_ordered_effect, dispatch_mode_count, traced_graph
 from te_norms.runtime.layouts import leaves as leaves_of
 from te_norms.runtime.options import decode, encode, specialized
+from te_norms.runtime.released import RELEASED_OP_NAMES
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("te_norms", "FRAGMENT")
@@ -69,10 +70,11 @@ def op(body: _Function) -> _Function:
         leaves = leaves_of(body(*values)) + values[-1:] * records_amax
         return leaves[0] if result_count == 1 else tuple(leaves)
 
-    _LIBRARY.define(f"{body.__name__}({', '.join(parameters)}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(body.__name__, implementation, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"te_norms::{body.__name__}", implementation, lib=_LIBRARY)
-    registered = getattr(torch.ops.te_norms, body.__name__).default
+    op_name = RELEASED_OP_NAMES.get(body.__name__, body.__name__)
+    _LIBRARY.define(f"{op_name}({', '.join(parameters)}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(op_name, implementation, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"te_norms::{op_name}", implementation, lib=_LIBRARY)
+    registered = getattr(torch.ops.te_norms, op_name).default
 
     @functools.wraps(body)
     def call(*arguments: Any) -> Any:

@@ -1,7 +1,8 @@
-"""What it takes to load the pickles of earlier releases, which name our modules and hold our private attributes.
+"""What it takes to keep the names of earlier releases, and to load their pickles.
 
-When a class that can be pickled moves, or one of its attributes changes, add that here and save a new sample for
-`tests/released`. Fields of option tuples are saved by position, so new ones go last and have defaults.
+A pickle names our modules and holds our private attributes. When such a class moves, or one of its attributes changes,
+add that here and save a new sample for `tests/released`. Option tuples are saved by position, so new fields go last and
+have defaults.
 """
 
 import sys
@@ -14,6 +15,7 @@ _MOVED_MODULES = {
     "te_norms.modules.monitoring": "te_norms.modules.tools.monitoring",
     "te_norms.modules.weight_cache": "te_norms.modules.block.weight_cache",
 }
+RELEASED_OP_NAMES = {"norm_rebuild": "norm_replay"}  # users name our ops in checkpoint policies
 # Version 1 kept options as text. All but a spec are derived again from the object's other attributes.
 _TEXT_ATTRIBUTES = ("_spec_text", "_text", "text")
 

@@ -105,7 +105,7 @@ def test_opcheck(default_device, recipe):
     with Calls() as calls:
         model(x).backward(dy)
         QUANTIZERS[recipe](x)(x).dequantize()
-    names = {"cast", "recast", "fp8_matmul", "norm_forward", "norm_rebuild", "norm_backward"}
+    names = {"cast", "recast", "fp8_matmul", "norm_forward", "norm_replay", "norm_backward"}
     assert {op._opname for op in calls.seen} >= names | {"activation_forward", "activation_backward"}
     for op, args in calls.seen.items():
         checks = ["test_faketensor", "test_aot_dispatch_dynamic"]

@@ -1,4 +1,4 @@
-"""CUDA graphs. A replay runs eager's kernels, so it gives eager's bits."""
+"""CUDA graphs. A graph runs eager's kernels, so it gives eager's bits."""
 
 import contextlib
 

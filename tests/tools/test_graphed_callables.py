@@ -11,7 +11,7 @@ from tests.support.training import WIDTH, Block, assert_same, batch, descend, li
 
 
 def graphed(forward, parameters):
-    """As a replay does, it runs no update and hands back the same gradient buffers every time."""
+    """As a CUDA graph does, it runs no update and hands back the same gradient buffers every time."""
     buffers = {}
 
     class Graphed(torch.autograd.Function):

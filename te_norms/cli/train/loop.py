@@ -51,7 +51,7 @@ def build_model(job: Job, run: Run) -> LanguageModel:
     if job.compile:
         torch.compiler.reset()  # the graphs of earlier runs would count towards the recompile limit
         for block in model.blocks:
-            # Block by block, so that they share a graph; and `forward` alone, so that FSDP's hooks stay outside it.
+            # Layer by layer, so that they share a graph; and `forward` alone, so that FSDP's hooks stay outside it.
             block.forward = torch.compile(block.forward, fullgraph=True)
     if job.ranks.distributed:
         from torch.distributed.device_mesh import init_device_mesh

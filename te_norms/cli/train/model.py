@@ -24,7 +24,7 @@ def _rotary_tables(size: Size, device: torch.device) -> Tensor:
     return tables[:, :, None, None].bfloat16()
 
 
-class Block(nn.Module):
+class DecoderLayer(nn.Module):
     def __init__(self, size: Size, device: torch.device) -> None:
         super().__init__()
         self.heads = size.heads
@@ -63,7 +63,7 @@ class LanguageModel(nn.Module):
     def __init__(self, size: Size, device: torch.device) -> None:
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, size.width, device=device)
-        self.blocks = nn.ModuleList(Block(size, device) for _ in range(size.layers))
+        self.blocks = nn.ModuleList(DecoderLayer(size, device) for _ in range(size.layers))
         self.norm = te.RMSNorm(size.width, zero_centered_gamma=True, device=device)
         self.head = nn.Linear(size.width, VOCABULARY, bias=False, device=device)
         self.register_buffer("rotary", _rotary_tables(size, device), persistent=False)
