@@ -95,10 +95,7 @@ class FP8Module(RecipeHolder, Shardable):
         structure: Structure | None = None,
     ) -> Results:
         """A block without a norm may have a `quantized` input, whose anchor is `inputs.x`. A `structure` replaces the
-        module's own.
-
-        Dynamo traces this, and in torch 2.11 cannot pass the result of a `_replace` to a `graph_entry`.
-        """
+        module's own."""
         parallel, late_bias = self._parallel, None
         if is_first_microbatch is not None or fp8_output or self._deferred is not None:
             self._check_options(is_first_microbatch, fp8_output)
@@ -113,6 +110,7 @@ class FP8Module(RecipeHolder, Shardable):
 
         x, input_spec, sharded = inputs.x, None, self._is_fsdp_managed_module
         scheme, scaling, calibrating = self._precision(x.device)
+        # Not `_replace`: in torch 2.11 Dynamo cannot pass its result to a `graph_entry`.
         if quantized is not None and scheme is not None:
             inputs, input_spec = Inputs(x, inputs.layers, operand=Outputs(None, *quantized._parts)), quantized._spec
         elif quantized is not None and not quantized._has_dense:

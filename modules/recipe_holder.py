@@ -139,7 +139,7 @@ class RecipeHolder(ScalingStateInDict):
             return NO_CAST
         spec, training = _input_spec(scheme, device), torch.is_grad_enabled()
         return Order(
-            spec, True, weight_trains and training, padding_for(spec), Slot(), scaling, training or calibrating
+            spec, True, weight_trains and training, padding_for(spec), Slot(), scaling, training or calibrating, scheme
         )
 
     def _scaling_for(self, settings: Settings, rule: DelayedRule, device: torch.device) -> Scaling:

@@ -157,7 +157,7 @@ class ScalingState:
         mark_static_address(self.scale)  # "reduce-overhead" copies any other input
         LIVE_STATES[self.position] = _BY_ADDRESS[self.scale.data_ptr()] = self
         self.allocated = True
-        # So the next update runs, which also loads its kernel before any capture. It skips slots that saw nothing.
+        # Makes the next update run, which loads its kernel before any capture. It skips slots that saw nothing.
         self.backward_seen = True
         BATCHES.clear()
         # The scales that may still be 0, as far as the host knows. Casts check those on the device.

@@ -115,7 +115,7 @@ class _Batch:
         self._table: Tensor | None = None
         self._built_in = isinstance(rule.pick_amax, str) and rule.compute_scale is None
         formats = rule.forward_format, rule.backward_format
-        self._limits = [_fp8_max(dtype, self.device) * 2.0**-rule.margin for dtype in formats]
+        self._limits = [_fp8_max(dtype, self.device) * 2.0 ** -float(rule.margin) for dtype in formats]
         self._unsure, self._updates = True, 0
         self._scales_on_host: Tensor | None = None
 

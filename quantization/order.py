@@ -1,6 +1,7 @@
 """How an FP8 operand passes from its producer to its consumer: an `Order` goes one way, a `QuantizedTensor` back."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from te_norms.quantization.cast import cast
 from te_norms.quantization.delayed import Scaling
 from te_norms.quantization.outputs import Request
+from te_norms.quantization.scheme import Scheme
 from te_norms.quantization.slots import Slot
 from te_norms.quantization.spec import Spec
 from te_norms.quantization.tensor import QuantizedTensor, anchor_and_parts, mark_constant
@@ -29,6 +31,7 @@ class Order(NamedTuple):
     slot: Slot = Slot()  # a quantizer's own scale and amax
     scaling: Scaling | None = None  # or a module's delayed-scaling state, whose first input slot is used
     records: bool = False  # whether that slot's amax is raised
+    scheme: Scheme | None = None  # the one that the module runs under
 
     def resolve(self, dtype: torch.dtype, dense: bool) -> tuple[Request, Slot]:
         """For values that are rounded to `dtype`; `dense` keeps them too. Call it inside a `graph_entry`."""
@@ -38,28 +41,28 @@ class Order(NamedTuple):
         dense = dense or self.spec is None
         return _request(dtype, dense, self.spec, self.rowwise, self.columnwise, self.pad, None, False, unset), slot
 
-    def is_met_by(self, result: QuantizedTensor) -> bool:
-        return result._spec == self.spec and not (self.columnwise and result.data_t is None)
-
     def deliver(self, results: tuple[Any, ...], dense: bool = False) -> Any:
-        """The tensor, or the `QuantizedTensor`, in the `anchor_and_parts` that a Function's results begin with."""
+        """What the consumer gets. An op's results begin with the tensor that takes the gradient, and its `Parts`."""
         return results[0] if self.spec is None else QuantizedTensor(self.spec, results[0], results[1:5], dense)
 
 
 NO_CAST = Order()
 
 
-def attach(result: QuantizedTensor) -> Tensor:
+def attach(result: QuantizedTensor, order: Order) -> Tensor:
     """The result's high-precision values, which carry it through wrappers and hooks that know nothing of FP8."""
     tensor = result._anchor
-    setattr(tensor, _ATTACHED, (version_of(tensor), result.detach()))
+    setattr(tensor, _ATTACHED, (result.detach(), order.scheme, version_of(tensor)))
     return tensor
 
 
-def attached_to(tensor: Tensor) -> QuantizedTensor | None:
-    """`tensor` in FP8, if it carries that and has not been changed in place since."""
-    version, result = getattr(tensor, _ATTACHED, (None, None))
+def attached_to(tensor: Tensor, order_now: Callable[[], Order]) -> QuantizedTensor | None:
+    """`tensor` in FP8, if it carries that, has not been changed in place since, and its reader would order the same."""
+    result, scheme, version = getattr(tensor, _ATTACHED, (None, None, None))
     if result is None or version != version_of(tensor):
+        return None
+    order = order_now()
+    if order.scheme != scheme or (order.columnwise and result.data_t is None):
         return None
     return QuantizedTensor(result._spec, tensor, result._parts, True)
 

@@ -112,7 +112,7 @@ def _covering(tile: Tile, formats: tuple[StoreFormat, ...]) -> Tile:
 
 def _interleave(tile: Tile, formats: tuple[StoreFormat, ...]) -> int:
     transposing = [fmt for fmt in formats if fmt.columnwise and not fmt.measure]
-    # Words need aligned rows, and reordered rows must not cross from one block into another.
+    # A thread stores several rows' bytes at once. That needs aligned rows, all of them within one scale block.
     aligned = all(fmt.pad % 16 == 0 and fmt.block_cols in (0, tile.rows) for fmt in transposing)
     if not transposing or not aligned or any(1 < fmt.block_rows < tile.rows for fmt in formats):
         return 1

@@ -2,10 +2,10 @@
 
 import functools
 
-import torch
 from torch import Tensor
 
 from te_norms.activations.dispatch import activation_backward, activation_forward
+from te_norms.activations.types import NO_REBUILD
 from te_norms.gemm.stage import decoded, prepare
 from te_norms.modules.block.layer import Delivery, Layer, layer_backward, layer_forward_again, with_joined_weight
 from te_norms.modules.block.plan import Plan
@@ -17,8 +17,6 @@ from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.slots import GemmSlots, Slot
 from te_norms.runtime.shapes import reshaped, row_count
 from te_norms.runtime.steps import from_torch, launched_together
-
-_NO_REBUILD = Request(torch.float32)
 
 
 def _rebuild_first_input(plan: Plan, saved: Saved, request: Request) -> Outputs:
@@ -49,7 +47,7 @@ def _through_activation(
     )
     assert act is not None
     if dy is not None:
-        requests = plan.layers[0].gemms.gradient, rebuild or _NO_REBUILD
+        requests = plan.layers[0].gemms.gradient, rebuild or NO_REBUILD
         return activation_backward(act, *requests, dy.dense, _hidden(plan, saved, rows), None, None, scale, *slot)
     return None, rebuild and activation_forward(act, rebuild, _hidden(plan, saved, rows), None, None, scale, None)
 

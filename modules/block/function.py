@@ -32,7 +32,8 @@ class Context(NamedTuple):
 
 def _forward(plan: Plan, pooled: bool, inputs: Inputs, slots: Slots) -> tuple[Results, Stash]:
     results, saved = forward_pass(plan, inputs, slots)
-    if is_rehearsal() and any(plan.layers[-1].gemms.needs):  # each result has the layout of its gradient
+    if is_rehearsal() and any(plan.layers[-1].gemms.needs):
+        # So that backward's kernels compile beside these. Each result stands in for its own gradient.
         backward_pass(plan, saved, results, slots, _TO_AUTOGRAD)
     return results, stash(saved, results, pooled)
 

@@ -41,10 +41,10 @@ class SavedLayer(NamedTuple):
     """Each field is set only if some gradient needs it."""
 
     weight_shape: tuple[int, ...]
-    input: Matrix | None  # as the weight's gradient reads it, unless the input's producer rebuilds it
+    input: Matrix | None  # transposed, for the weight's gradient; None if the input's producer rebuilds it
     input_scale: Tensor | None
-    weight: Matrix | None  # as the input's gradient reads it, unless backward casts `weight_parts` again
-    weight_parts: tuple[Tensor, ...] = ()
+    weight: Matrix | None  # transposed, for the input's gradient; None if backward casts the weight again
+    weight_parts: tuple[Tensor, ...] = ()  # what it is then cast from
     weight_scale: Tensor | None = None
     bias: Tensor | None = None
 
@@ -81,7 +81,8 @@ def with_joined_weight(plan: LayerPlan, saved: SavedLayer) -> SavedLayer:
     """Makes the saved parts one weight again. Backward starts with this."""
     parts = saved.weight_parts
     if len(parts) > 1:
-        parts = (from_torch(saved.weight_shape, parts[0].dtype, torch.cat, parts),)
+        dtype = parts[0].dtype if all(part.dtype == parts[0].dtype for part in parts) else torch.float32
+        parts = (from_torch(saved.weight_shape, dtype, torch.cat, parts),)
     if parts and plan.saves_parts and plan.sharding is not None and plan.sharding.pairs_halves:
         parts = (pair_halves(parts[0], plan.sharding),)
     return saved._replace(weight_parts=parts)

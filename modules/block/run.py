@@ -86,7 +86,10 @@ def run_block(
     accumulations: tuple[Accumulation, ...] | None,
     deferred: list[Callable[[], None]] | None,
 ) -> tuple[Any, ...]:
-    """The fields of `Results`. A `weight_cache` is filled if it is empty. `described` saves time if it is `inputs`."""
+    """Returns the fields of `Results`. A `weight_cache` is filled if it is empty.
+
+    `described` has the layouts that the checks read. They are used again unless `inputs` has been replaced since.
+    """
     training, flat, device = torch.is_grad_enabled(), inputs.flat(), inputs.x.device
     gradient_dtypes = tuple([t.dtype if training and t is not None and t.requires_grad else None for t in flat])
     deliveries = None

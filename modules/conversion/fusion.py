@@ -53,7 +53,7 @@ def _shared_order(parent: nn.Module, names: Sequence[str], device: torch.device)
 
 
 def _handed_over(result: Any, order: Order, dense: bool) -> Any:
-    return attach(result) if dense and order.spec is not None else result
+    return attach(result, order) if dense and order.spec is not None else result
 
 
 def _applied(parent: nn.Module, name: str | None, x: Tensor) -> Tensor:

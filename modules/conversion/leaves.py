@@ -57,11 +57,9 @@ class ConvertedLinear(Swapped, FP8Module):
         return False  # a checkpoint must load where te_norms is absent
 
     def _ready_input(self, x: Tensor) -> QuantizedTensor | None:
-        """The FP8 copy that `x` carries, if this layer would have ordered the same."""
-        attached = None if torch.compiler.is_compiling() else attached_to(x)
-        if attached is None or not self._input_order(x.device, self.weight.requires_grad).is_met_by(attached):
+        if torch.compiler.is_compiling():
             return None
-        return attached
+        return attached_to(x, lambda: self._input_order(x.device, self.weight.requires_grad))
 
     def forward(self, input: Tensor | QuantizedTensor) -> Tensor:
         weight = self.weight
@@ -95,6 +93,11 @@ class ConvertedNorm(Swapped):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(upgraded_module(state))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_style" in self.__dict__ and name == self._style.eps and not (value is None and self._style == RMS_NORM):
+            check_eps(value)
+        super().__setattr__(name, value)
 
     def _eps(self) -> float:
         eps = getattr(self, self._style.eps)

@@ -25,7 +25,6 @@ class Boundary:
 
     def __init__(self, sharding: Sharding) -> None:
         self.sharding = sharding
-        # Copies of its fields, which Dynamo can read.
         self.size, self.column, self.row = sharding.size, sharding.column, sharding.row
         self.sequence_dim, self.has_group = sharding.sequence_dim, sharding.group is not None
         self.pairs_halves = sharding.pairs_halves

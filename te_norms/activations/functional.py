@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from te_norms.activations.dispatch import activation_backward, activation_forward, output_width
-from te_norms.activations.types import Activation, activation_named
+from te_norms.activations.types import NO_REBUILD, Activation, activation_named
 from te_norms.quantization.order import Order
 from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.quantizers import Quantizer, order_for
@@ -18,12 +18,10 @@ from te_norms.runtime.ops import graph_entry, refuse_double_backward
 from te_norms.runtime.replay import is_rehearsal, replayed
 from te_norms.runtime.steps import empty
 
-_NO_REBUILD = Request(torch.float32)
-
 
 def _activation_backward(act: Activation, request: Request, tensors: tuple[Any, ...]) -> Outputs:
     dy, x, up, bias = tensors
-    return activation_backward(act, request, _NO_REBUILD, dy, x, up, bias, None, None, None).input
+    return activation_backward(act, request, NO_REBUILD, dy, x, up, bias, None, None, None).input
 
 
 def _activation_forward(
@@ -37,7 +35,7 @@ def _activation_forward(
 
 
 class _Activate(torch.autograd.Function):
-    """Returns the five `anchor_and_parts`. The gradient arrives in `dtype`, whatever the request rounds to."""
+    """Returns what `anchor_and_parts` gives. The gradient arrives in `dtype`, whatever the request rounds to."""
 
     @staticmethod
     def forward(
@@ -99,7 +97,7 @@ def activate(
     rounding: torch.dtype,
     keep_dense: bool,
 ) -> tuple[Any, ...]:
-    """The five `anchor_and_parts` of a result that stands for `dtype`, and is rounded to `rounding` before its cast."""
+    """The anchor and parts of a result that stands for `dtype`, and is rounded to `rounding` before its cast."""
     act = activation_named(name, {key: float(value) for key, value in parameters})
     check_activation_arguments(act.gated, name, x, up, bias)
     return _Activate.apply(x, up, bias, act, *order.resolve(rounding, keep_dense), dtype)

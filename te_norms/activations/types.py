@@ -4,7 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from te_norms.quantization.outputs import Outputs
+import torch
+
+from te_norms.quantization.outputs import Outputs, Request
 from te_norms.runtime.checks import check_choice
 from te_norms.runtime.options import encodable
 
@@ -23,6 +25,7 @@ class ActivationGradients(NamedTuple):
     rebuilt: Outputs  # the forward's result again
 
 
+NO_REBUILD = Request(torch.float32)  # asks backward for nothing of the forward's result
 ACTIVATIONS = {
     "gelu": Activation("gelu_tanh", False),
     "geglu": Activation("gelu_tanh", True),

@@ -91,20 +91,11 @@ def _staged_box(copied: _Copied) -> tuple[int, ...]:
     return (*copied.box[:-1], copied.swizzle_bytes // copied.dtype.itemsize or copied.box[-1])
 
 
-class _Descriptor:
-    """The parameters by which the kernel knows a `_Copied`."""
-
-    def __init__(self, copied: _Copied) -> None:
-        self.map = driver.TensorMap(copied.dtype, copied.shape, _staged_box(copied), copied.swizzle_bytes)
-        self.sizes = *copied.shape, *copied.strides
-
-
-_descriptor = functools.lru_cache(maxsize=8192)(_Descriptor)
-
-
-@functools.lru_cache(maxsize=16384)  # the allocator hands out the same addresses again and again
-def _parameters(descriptor: _Descriptor, address: int) -> tuple[Any, ...]:
-    return descriptor.map.encode(address), *descriptor.sizes
+@functools.lru_cache(maxsize=4096)
+def _descriptor(copied: _Copied) -> tuple[Any, ...]:
+    """The parameters that follow its address."""
+    encoded = driver.tensor_map(copied.dtype, copied.shape, _staged_box(copied), copied.swizzle_bytes)
+    return encoded, *copied.shape, *copied.strides
 
 
 class Gemm:
@@ -116,7 +107,7 @@ class Gemm:
     def __init__(self, problem: Problem, kernel: driver.Function, multiprocessors: int, counted: bool) -> None:
         self.counter_bytes, self._kernel, self._sizes = 4 * counted, kernel, problem[:3]
         self._programs = min(multiprocessors, tile_count(problem))
-        self._descriptors = [_descriptor(each) for each in _copied(problem) if each is not None]
+        self._descriptors = [() if each is None else _descriptor(each) for each in _copied(problem)]
 
     def launch(
         self,
@@ -130,14 +121,12 @@ class Gemm:
         _workspace: int,
         counter: int,
     ) -> None:
-        described = _described_operands(self, a, b, out, a_scale, b_scale)
-        counter = counter if self.counter_bytes else 0
-        self._kernel.launch(stream, self._programs, *described, a_scale, b_scale, bias, counter, *self._sizes)
-
-
-@functools.lru_cache(maxsize=8192)
-def _described_operands(gemm: Gemm, *addresses: int) -> tuple[Any, ...]:
-    return sum(map(_parameters, gemm._descriptors, addresses), ())
+        of_a, of_b, of_out, of_a_strips, of_b_strips = self._descriptors
+        strips = (of_a_strips and (a_scale, *of_a_strips)) + (of_b_strips and (b_scale, *of_b_strips))
+        self._kernel.launch(
+            stream, self._programs, a, *of_a, b, *of_b, out, *of_out, *strips,
+            a_scale, b_scale, bias, counter if self.counter_bytes else 0, *self._sizes,
+        )  # fmt: skip
 
 
 def disagreement(variant: Variant, kernel: driver.Function, device: torch.device) -> str | None:
@@ -166,6 +155,7 @@ def build(variant: Variant, device: torch.device, check: bool) -> driver.Functio
     """The kernel, or why it cannot be used."""
     try:
         kernel = _compiler().load(compile_for(variant), parameter_codes(variant))
+        driver.check_tensor_maps()
         return (check and disagreement(variant, kernel, device)) or kernel
     except Exception as error:
         return summary(error)

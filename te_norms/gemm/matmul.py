@@ -172,7 +172,7 @@ def _decoded(product: Product, a: Operand, b: Operand, bias: Tensor | None) -> T
 
 
 def _cropped(matrix: Tensor, rows: int, cols: int) -> Tensor:
-    return matrix[:rows, :cols].contiguous()
+    return matrix[:rows, :cols].clone(memory_format=torch.contiguous_format)  # one row would stay a view
 
 
 @op

@@ -74,7 +74,7 @@ def _norm_forward(
 def _forward(
     tensors: tuple[Any, ...], call: NormCall, order: Order, wanted: GradientDtypes | None
 ) -> tuple[tuple[Any, ...], NormOptions, NormResult]:
-    """First what the Function returns: the five `anchor_and_parts`, mean, rstd and the residual stream."""
+    """First what the Function returns: what `anchor_and_parts` gives, mean, rstd and the residual stream."""
     x, options = tensors[0], _checked_options(call, order.spec is not None)
     request, slot = order.resolve(call.out_dtype, call.keep_dense)
     result = replayed(_norm_forward, (options, request, call.sum_dtype, wanted), x.device, tensors + slot)
@@ -106,7 +106,7 @@ class _Normalize(torch.autograd.Function):
 def normalize(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, call: NormCall, order: Order
 ) -> tuple[Any, ...]:
-    """The five `anchor_and_parts`, mean, rstd and the residual stream, from tensors that have been checked."""
+    """The output's anchor and parts, then mean, rstd and the residual stream, from tensors that have been checked."""
     if torch.is_grad_enabled():
         return _Normalize.apply(call, order, x, residual, weight, bias)
     return _forward((x, residual, weight, bias), call, order, None)[0]

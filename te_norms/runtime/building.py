@@ -1,6 +1,7 @@
 """The kernels that have been compiled. Those that a recording meets are compiled together, side by side."""
 
 import os
+import threading
 import warnings
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -52,8 +53,11 @@ def built(
 
 def build_all(jobs: dict[Hashable, Job]) -> None:
     """Threads help because most of a compilation happens outside Python."""
-    # Triton 3.6 saves and restores the warning filters as it compiles, and threads may leave the wrong ones behind.
-    with warnings.catch_warnings(), ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
-        results = list(pool.map(Job.run, jobs.values()))
+    if not threading.main_thread().is_alive():  # Python then starts no more pools
+        results = list(map(Job.run, jobs.values()))
+    else:
+        # Triton 3.6 saves and restores the warning filters as it compiles, and threads may leave the wrong ones behind.
+        with warnings.catch_warnings(), ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+            results = list(pool.map(Job.run, jobs.values()))
     for key, result in zip(jobs, results, strict=True):
         _keep(key, result)

@@ -81,7 +81,8 @@ def parameter_sizes(ptx: str) -> list[int]:
 
 def compile_kernel(kernel: Any, examples: Sequence[Any], options: dict[str, Any]) -> Any:
     """Safe to call from several threads."""
-    with _SET_UP, contextlib.suppress(AttributeError):  # what Triton sets up on a kernel's first use is not
+    # The first look into this cache sets the kernel up, which two threads must not do at once.
+    with _SET_UP, contextlib.suppress(AttributeError):
         kernel.device_caches[triton.runtime.driver.active.get_current_device()]
     return kernel.warmup(*examples, grid=(1,), **OPTIONS, **options)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from te_norms.runtime.internals import FakeTensor, function_modes, stream_of_gpu
+from te_norms.runtime.slow_paths import SlowPathWarning as SlowPathWarning  # version 1 pickles look for it here
 from te_norms.runtime.slow_paths import warn_once
 
 BACKENDS = ("auto", "torch", "triton")

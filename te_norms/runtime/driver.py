@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import re
 import struct
 import threading
@@ -11,11 +12,13 @@ from typing import Any
 
 import torch
 
-TENSOR_MAP = "128s"  # the `struct` code of that kind of parameter; the others are "Q", "q", "i" and "f"
+# The `struct` code of that kind of parameter: an address, then `tensor_map`'s bytes. The others are "Q", "q", "i", "f".
+TENSOR_MAP = "Q120s"
 _ALIGNMENT, _MAX_PARAMETERS = 128, 128
+_ANY_ADDRESSES = 0x7F0000000000, 0x123456789A10
 
 # The values of cuda.h.
-_LAUNCH_CONFIG = "I28sQ16x"  # programs; the other five sizes and the shared bytes; the stream; no attributes
+_LAUNCH_CONFIG = "I28sQ16x"  # CUlaunchConfig: programs; its other sizes, which are fixed; stream; no attributes
 _SHARED_WITHOUT_ASKING, _MAX_DYNAMIC_SHARED, _PREFER_SHARED = 48 * 1024, 8, 1
 _ELEMENT_TYPES = {torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}  # and 0 for bytes
 _SWIZZLES, _L2_PROMOTION_128 = {0: 0, 128: 3}, 2
@@ -95,13 +98,6 @@ class Function:
             _fail("cuLaunchKernelEx", status)
 
 
-class _MapMemory(threading.local):
-    words: Any = None
-
-
-_MAP_MEMORY = _MapMemory()
-
-
 @functools.cache
 def _driver_version() -> int:
     version = c_int()
@@ -109,24 +105,26 @@ def _driver_version() -> int:
     return version.value
 
 
-class TensorMap:
-    """How the bulk copy engine moves boxes of a packed vector or matrix, wherever in memory that lies."""
+def _encode_map(dtype: torch.dtype, shape: Sequence[int], box: Sequence[int], swizzle_bytes: int, address: int) -> Any:
+    rank, words = len(shape), (c_uint64 * 16).from_buffer(_aligned_memory(128))
+    sizes, strides = (c_uint64 * rank)(*shape[::-1]), (c_uint64 * 1)(shape[-1] * dtype.itemsize)
+    boxes, steps = (c_uint32 * rank)(*box[::-1]), (c_uint32 * rank)(*[1] * rank)
+    geometry = sizes, strides, boxes, steps, 0, _SWIZZLES[swizzle_bytes], _L2_PROMOTION_128, 0
+    _call("cuTensorMapEncodeTiled", words, _ELEMENT_TYPES.get(dtype, 0), rank, c_void_p(address), *geometry)
+    return words
 
-    def __init__(self, dtype: torch.dtype, shape: Sequence[int], box: Sequence[int], swizzle_bytes: int) -> None:
-        rank, row_bytes = len(shape), shape[-1] * dtype.itemsize
-        self._kind = _ELEMENT_TYPES.get(dtype, 0), rank
-        sizes, strides = (c_uint64 * rank)(*shape[::-1]), (c_uint64 * 1)(row_bytes)
-        boxes, steps = (c_uint32 * rank)(*box[::-1]), (c_uint32 * rank)(*[1] * rank)
-        self._geometry = sizes, strides, boxes, steps, 0, _SWIZZLES[swizzle_bytes], _L2_PROMOTION_128, 0
-        small = row_bytes * (shape[0] if rank == 2 else 1) <= _SMALL_TENSOR_BYTES
-        self._clears_faulty_bit = small and _driver_version() <= _LAST_FAULTY_DRIVER
 
-    def encode(self, address: int) -> bytes:
-        """The value of a `TENSOR_MAP` parameter."""
-        if (words := _MAP_MEMORY.words) is None:
-            ensure_context()
-            words = _MAP_MEMORY.words = (c_uint64 * 16).from_buffer(_aligned_memory(128))
-        _call("cuTensorMapEncodeTiled", words, *self._kind, c_void_p(address), *self._geometry)
-        if self._clears_faulty_bit:
-            words[1] &= ~_FAULTY_BIT
-        return bytes(words)
+def tensor_map(dtype: torch.dtype, shape: Sequence[int], box: Sequence[int], swizzle_bytes: int) -> bytes:
+    """How the bulk copy engine moves boxes of a packed vector or matrix. A launch puts the address in front of it."""
+    ensure_context()
+    words = _encode_map(dtype, shape, box, swizzle_bytes, _ANY_ADDRESSES[0])
+    if math.prod(shape) * dtype.itemsize <= _SMALL_TENSOR_BYTES and _driver_version() <= _LAST_FAULTY_DRIVER:
+        words[1] &= ~_FAULTY_BIT
+    return bytes(words)[8:]
+
+
+def check_tensor_maps() -> None:
+    """The driver does not promise that a map's first word is its address, and that no other depends on that."""
+    first, second = (_encode_map(torch.uint8, (4096, 4096), (128, 128), 128, address) for address in _ANY_ADDRESSES)
+    if (first[0], second[0]) != _ANY_ADDRESSES or first[1:] != second[1:]:
+        raise ValueError("this driver's tensor maps do not begin with their address")

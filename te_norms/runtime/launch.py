@@ -22,7 +22,8 @@ _kernel_variant = functools.cache(lambda *description: object())  # equal launch
 
 
 def _examples(arguments: Sequence[Any], device: torch.device, values: list[Any], are_counts: Any) -> tuple[Any, ...]:
-    """An example of each argument's class, which is all that a binary may assume. Appends what a launch passes.
+    """For each argument, an example with only the properties that a binary may assume. Appends to `values` what the
+    launch will pass.
 
     Triton compiles in dtypes, `None`s, integers that are 1, and which integers and addresses 16 divides. Kernels are
     compiled from these examples, and so cannot depend on anything else.
@@ -41,7 +42,7 @@ def _examples(arguments: Sequence[Any], device: torch.device, values: list[Any],
             else:
                 example = (17 if argument % 16 else 16) + (_INT32_END if argument >= _INT32_END else 0)
             values.append(argument)
-        elif kind is float:
+        elif isinstance(argument, float):
             example = _ANY_FLOAT
             values.append(argument)
         elif isinstance(argument, tuple):

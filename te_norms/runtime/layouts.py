@@ -19,7 +19,7 @@ class Layouts:
         self.outline = outline
         self.sizes: list[int] = []  # all its integers, in the order in which `filled` visits them
         self.has_empty_tensor = False
-        self.kind = self._without_sizes(outline)
+        self.kind = self._without_sizes(outline)  # what calls must have in common to share a recording
 
     def _without_sizes(self, outline: Any) -> Any:
         if type(outline) is int:
@@ -53,7 +53,7 @@ def _outline(nest: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
         elif isinstance(item, tuple):
             item = _outline(item, tensors)
         elif not isinstance(item, (int, torch.dtype)):
-            raise RuntimeError("not a plain tensor")  # the kind of error that sparse and nested ones raise above
+            raise RuntimeError("not a plain tensor")  # `describe` catches this, as it does a sparse tensor's error
         outline.append(item)
     return tuple(outline)
 
@@ -62,7 +62,7 @@ def describe(nest: tuple[Any, ...]) -> Described:
     """`nest` holds tensors, sizes, dtypes and `None`."""
     tensors: list[Tensor] = []
     try:
-        if function_mode_count():  # it would be called for every attribute
+        if function_mode_count():  # a mode would be called for every attribute
             with function_modes_disabled():
                 outline = _outline(nest, tensors)
         else:

@@ -1,4 +1,4 @@
-"""Puts many of a recording's tensors in one allocation: each of their own costs as much host time as half a launch."""
+"""Puts many of a recording's tensors in one allocation: an allocation takes as much host time as half a launch."""
 
 import operator
 import threading
@@ -14,7 +14,7 @@ from te_norms.runtime.stand_in import StandIn, Storage
 
 _ALIGNMENT = 256  # what cuBLAS asks of its workspace
 _ZEROS_ALIGNMENT = 16
-_MAX_POOLED_BYTES = 32 * 2**20  # a larger tensor is freed as soon as it can be, and its kernels hide the host
+_MAX_POOLED_BYTES = 32 * 2**20  # a larger tensor is freed early, and its kernels take longer than the host does
 _SLAB_BYTES = 64 * 1024
 
 

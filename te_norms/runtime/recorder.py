@@ -42,7 +42,7 @@ class Recorder(TorchFunctionMode):
         self._size_lines: dict[str, Size | None] = {}  # by expression, each size or condition that `bind` computes
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """A real tensor would be frozen into the replay."""
+        """Refuses any call that takes or makes a real tensor, whose address or value would be frozen in."""
         result = None if any(isinstance(arg, Tensor) for arg in args) else function(*args, **(kwargs or {}))
         if any(isinstance(value, Tensor) for value in (*args, result)):
             raise Unrecordable(f"it calls {function.__name__} outside the recording")
@@ -136,7 +136,7 @@ class Recorder(TorchFunctionMode):
         addressed = set(re.findall(r"at_\w+", " ".join(calls)))
 
         def address(storage: Storage) -> list[str]:
-            return [f"at_{storage.name} = {storage.name}.data_ptr()"] * (f"at_{storage.name}" in addressed)
+            return [f"at_{storage.name} = {storage.name}.data_ptr()"] if f"at_{storage.name}" in addressed else []
 
         for index, call in enumerate(calls):
             result = self._steps[index].result if index < len(self._steps) else None

@@ -12,6 +12,8 @@ from te_norms.runtime.options import decode
 
 _MOVED_MODULES = {
     "te_norms.modules.comparison": "te_norms.modules.tools.comparison",
+    "te_norms.modules.graphs": "te_norms.modules.tools.graphs",
+    "te_norms.modules.recompute": "te_norms.modules.tools.recompute",
     "te_norms.modules.monitoring": "te_norms.modules.tools.monitoring",
     "te_norms.modules.weight_cache": "te_norms.modules.block.weight_cache",
 }

@@ -85,12 +85,12 @@ def replayed(function: Callable[..., Any], options: Options, device: torch.devic
         return called(function, options, device, *nests)
     if not function_mode_count():
         return replay(*tensors)
-    with function_modes_disabled():  # such as `torch.set_default_device`; to a mode, a replay is one op
+    with function_modes_disabled():  # a mode, such as a default device, would be called for every address
         return replay(*tensors)
 
 
 def is_rehearsal() -> bool:
-    """Whether this is a recording that only finds kernels to compile. Any more that it meets are compiled with them."""
+    """Whether this recording has met a kernel that is not compiled. It will be thrown away once all such are."""
     return RECORDING.recorder is not None and bool(RECORDING.recorder.unbuilt)
 
 

@@ -50,7 +50,7 @@ class Address:
     offset: Any
 
     def __mod__(self, alignment: int) -> Any:
-        """Known for divisors of 16."""
+        """Right only if `alignment` divides 16, since no more is known of an address."""
         return (self.storage.misalignment + self.offset) % alignment
 
 

@@ -18,7 +18,7 @@ class _Place(NamedTuple):
 
 class Stash(NamedTuple):
     tensors: tuple[Tensor, ...]
-    places: Any  # the nest, with a `_Place` for each tensor; a recording gives it `Described`
+    places: Any  # the nest, with a `_Place` for each tensor; from a replay, already `Described`
 
 
 def stash(nest: tuple[Any, ...], results: Any, pooled: bool) -> Stash:

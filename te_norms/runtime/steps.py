@@ -38,7 +38,10 @@ def scratch(size: int, device: torch.device, zeroed: bool = False) -> Tensor | N
 
 
 def from_torch(shape: Sequence[int], dtype: torch.dtype, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """`function(*arguments)`, which may use all of torch. It must return a packed, aligned tensor of that shape."""
+    """`function(*arguments)`, which may use all of torch.
+
+    Its result must have this shape and dtype, be packed and aligned, and be no view: a replay takes that on trust.
+    """
     if RECORDING.recorder is not None:
         return RECORDING.recorder.add_torch_call(function, arguments, shape, dtype)
     return function(*arguments)

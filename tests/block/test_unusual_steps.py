@@ -3,6 +3,7 @@
 import copy
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -72,3 +73,11 @@ def test_a_reentrant_checkpoint_that_fills_the_weight_cache_records_its_amax():
         results = plain(x, False), checkpoint(checkpointed, x, False, use_reentrant=True)
     sum(results).sum().backward()
     assert torch.equal(plain._scaling.pending(), checkpointed._scaling.pending())
+
+
+def test_a_numpy_margin(kernel_device):
+    layer, x = te.Linear(16, 16, device=kernel_device), torch.full((4, 16), 2.0, device=kernel_device)
+    te.set_recipe(layer, te.recipe.DelayedScaling(margin=np.float32(1)))
+    layer(x).sum().backward()
+    te.update_scales(layer)
+    assert layer._scaling.scale[0] == 448 / 2 / 2

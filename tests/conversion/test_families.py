@@ -226,3 +226,27 @@ def test_a_patched_class_is_reported_and_kept(monkeypatch):
     expected = step(model)
     assert te.convert(model, None)["model.norm"].reason == "tests owns its forward"
     torch.testing.assert_close(step(model), expected, rtol=0, atol=1e-5)
+
+
+def test_a_layer_casts_for_itself_if_a_hook_changes_its_recipe():
+    def output(observes_the_activation):
+        mlp, context = tiny("llama").model.layers[0].mlp, te.autocast(recipe="current")
+        te.convert(mlp, "delayed")
+        x = torch.randn(2, 9, 48)
+        for _ in range(2):
+            mlp(x / 30).sum().backward()  # leaves scales that would clip the next input
+        mlp.down_proj.register_forward_pre_hook(lambda *_: context.__enter__())
+        mlp.down_proj.register_forward_hook(lambda *_: context.__exit__())
+        if observes_the_activation:  # it is then not fused, and casts nothing
+            mlp.act_fn.register_forward_hook(lambda *_: None)
+        return mlp(x)
+
+    torch.testing.assert_close(output(False), output(True))
+
+
+def test_a_converted_norm_refuses_a_bad_eps():
+    norm = torch.nn.Sequential(torch.nn.LayerNorm(8))
+    te.convert(norm, None)
+    with pytest.raises(ValueError, match="eps must be finite"):
+        norm[0].eps = -1.0
+    assert norm[0].eps == 1e-5

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import te_norms as te
+import te_norms.testing
 from te_norms.cli import main
 from tests.conversion.models import tiny, tokens
 
@@ -68,6 +69,16 @@ def train_on(model, steps):
     return losses
 
 
+def public_names():
+    packages = te, te.recipe, te.ops, te.compat, te.parallel, te_norms.testing
+    return {f"{package.__name__}.{name}": getattr(package, name) for package in packages for name in package.__all__}
+
+
+def pickles_by_name(value):
+    """True of a function or a class, but not of a strategy that Hypothesis has wrapped."""
+    return callable(value) and "<locals>" not in getattr(value, "__qualname__", "<locals>")
+
+
 def other_objects():
     x = torch.randn(4, 64)
     quantizer = te.MXFP8Quantizer(te.DType.kFloat8E5M2, scale_rounding="floor")
@@ -76,6 +87,7 @@ def other_objects():
         layer(x)
     return {
         "x": x,
+        "public names": {name: value for name, value in public_names().items() if pickles_by_name(value)},
         "quantizer": quantizer,
         "quantized": quantizer(x),
         "recipe": te.recipe.Float8BlockScaling(use_f32_scales=True),

@@ -61,6 +61,11 @@ def test_a_converted_model_reverts(folder, name):
             assert vars(module).keys() == vars(original).keys()
 
 
+def test_every_public_function_and_class_keeps_its_path_and_its_pickle(folder):
+    saved, now = load(folder, "objects")["public names"], samples.public_names()
+    assert len(saved) > 80 and all(now[name] is value for name, value in saved.items())
+
+
 def test_other_objects_load(folder):
     saved = load(folder, "objects")
     again = te.MXFP8Quantizer(te.DType.kFloat8E5M2, scale_rounding="floor")(saved["x"]).dequantize()

@@ -104,8 +104,20 @@ def test_a_launch_writes_the_drivers_configuration(monkeypatch):
 
     monkeypatch.setattr(driver, "library", Watching)
     monkeypatch.setattr(driver, "ensure_context", lambda: None)
-    driver.Function(1, "kernel", 384, 1000, ["i", driver.TENSOR_MAP, "f", "Q"], 1).launch(2**40, 7, 1, b"", 0.5, 2)
+    driver.Function(1, "kernel", 384, 1000, ["i", driver.TENSOR_MAP, "f", "Q"], 1).launch(2**40, 7, 1, 256, b"", 0.5, 2)
     assert seen == [(7, 1, 1, 384, 1, 1, 1000, 2**40, 0, 0), [56, 0, 0, 8, 16], None]
+
+
+def test_tensor_maps_of_another_form_are_refused(monkeypatch):
+    class Shifting(Driver):
+        def cuTensorMapEncodeTiled(self, words, _dtype, _rank, address, *_geometry):
+            words[0] = address.value >> 4
+
+    monkeypatch.setattr(driver, "library", Driver)
+    driver.check_tensor_maps()
+    monkeypatch.setattr(driver, "library", Shifting)
+    with pytest.raises(ValueError, match="do not begin with their address"):
+        driver.check_tensor_maps()
 
 
 ENTRY = """.visible .entry kernel(

@@ -47,3 +47,16 @@ def test_fp8_runs_where_triton_cannot_be_imported():
     )
     assert result.returncode == 0, result.stderr
     assert 0 < float(result.stdout) < float("inf")
+
+
+def test_kernels_are_built_after_the_main_thread_has_ended():
+    result = run_python(
+        "import threading, torch\n"
+        "from te_norms.runtime import building\n"
+        "def work():\n"
+        "    threading.main_thread().join()\n"
+        "    building.build_all({0: building.Job(torch.device('cpu'), int, (7,))})\n"
+        "    print(building._functions[0])\n"
+        "threading.Thread(target=work).start()"
+    )
+    assert result.stdout.split() == ["7"], result.stderr

@@ -17,6 +17,7 @@ from te_norms.gemm import cublas
 from te_norms.runtime import pools, replay
 from te_norms.runtime.device import assume_capabilities, capabilities, target_capabilities
 from te_norms.runtime.layouts import describe
+from te_norms.runtime.recorder import Recorder
 from te_norms.runtime.replay import replayed, without_replays
 from te_norms.runtime.slow_paths import warn_once
 from te_norms.runtime.steps import empty, from_torch, run_in_torch, zeros
@@ -39,6 +40,25 @@ def recorded(monkeypatch):
     replay.forget_recordings()
     monkeypatch.setattr(replay, "_record", counting)
     return names
+
+
+@pytest.fixture(autouse=True)
+def _torch_results_are_as_declared(monkeypatch):
+    add_torch_call = Recorder.add_torch_call
+
+    def checked(function, shape, dtype, strides, *arguments):
+        result = function(*arguments)
+        assert (result.shape, result.dtype, result.data_ptr() % 16) == (shape, dtype, 0), function
+        assert result.stride() == strides if strides else result.is_contiguous(), function
+        return result
+
+    def add_checked_call(recorder, function, arguments, shape, dtype, strides=None):
+        declared = function, tuple(shape), dtype, strides
+        return add_torch_call(recorder, checked, (*declared, *arguments), shape, dtype, strides)
+
+    monkeypatch.setattr(Recorder, "add_torch_call", add_checked_call)
+    yield
+    replay.forget_recordings()
 
 
 @pytest.fixture
@@ -120,6 +140,13 @@ def test_the_routes_through_torch_are_replayed(kernel_device, monkeypatch, recor
         module = te.LayerNormLinear(32, 40, params_dtype=BF16, device=kernel_device)
         check_replay(module, recipe, batches_of(kernel_device, 32, (5,), (9,)))
     assert recorded == ["_forward", "_backward"]
+
+
+def test_a_weight_is_joined_again_from_parts_of_two_dtypes(gpu):
+    module = te.LayerNormLinear(32, 32, parameters_split=("query", "key"), device=gpu)
+    module.query_weight.data = module.query_weight.data.to(BF16)
+    module._is_fsdp_managed_module = True
+    check_replay(module, "current", batches_of(gpu, 32, (5,)))
 
 
 def test_other_layouts_aliases_and_cached_weights(gpu):
@@ -302,8 +329,9 @@ def test_a_replayed_recompute_matches_a_forward_that_was_not(gpu):
     assert torch.equal(torch.autograd.grad(y, x, x)[0], expected)
 
 
-def test_a_replayed_result_can_be_changed_in_place(gpu):
-    layer, x = te.Linear(32, 32, device=gpu), torch.randn(3, 7, 32, device=gpu, requires_grad=True)
+@pytest.mark.parametrize(("leading", "outputs"), [((3, 7), 32), ((7,), 32), ((1,), 10)])
+def test_a_replayed_result_can_be_changed_in_place(gpu, leading, outputs):
+    layer, x = te.Linear(32, outputs, device=gpu), torch.randn(*leading, 32, device=gpu, requires_grad=True)
     with te.autocast():
         (expected,) = torch.autograd.grad((layer(x) * 2).sum(), x)
         assert torch.equal(torch.autograd.grad(layer(x).mul_(2).sum(), x)[0], expected)

@@ -48,9 +48,9 @@ class Driver:
 
     def cuLaunchKernelEx(self, config, function, pointers, _extra):
         name, codes, run = self.kernels[function.value]
+        sources = zip(codes, pointers, strict=False)
         values = [
-            struct.unpack(code, ctypes.string_at(at, struct.calcsize(code)))[0]
-            for code, at in zip(codes, pointers, strict=False)
+            value for code, at in sources for value in struct.unpack(code, ctypes.string_at(at, struct.calcsize(code)))
         ]
         self.launched.append(name)
         run(struct.unpack_from("I", config)[0], values)
@@ -98,7 +98,7 @@ def simulated_hopper():
 
     def build_gemm(variant, _device, _check):
         def run(_programs, values):
-            a, b, out = [struct.unpack_from("Q", value)[0] for value in values if isinstance(value, bytes)][:3]
+            a, b, out = [values[index - 1] for index, value in enumerate(values) if isinstance(value, bytes)][:3]
             a_scale, b_scale, bias, counter, *sizes = values[-7:]
             assert not counter or at_address(counter, torch.int32).add_(1).item() == 1
             _multiply(Problem(*sizes, variant), a, a_scale, b, b_scale, bias, out)
