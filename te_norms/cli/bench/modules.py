@@ -96,9 +96,10 @@ def _ragged_rows(settings: Settings) -> Iterator[Row]:
     """A stack of gpt2m-mlp blocks: at a fixed token count, and then at another on every step."""
     tokens, shape = _sized("gpt2m-mlp", settings)
     recipes = settings.recipes_or(("delayed", "current"))
-    entrants = [Entrant("torch"), *(Entrant(library, recipe) for recipe in recipes for library in (OURS, "te"))]
     layers = _RAGGED_LAYERS if settings.shrink == 1 else settings.layers
     for label, varies in ((f"{RAGGED}, fixed", False), (RAGGED, True)):
+        libraries = (OURS,) if varies else (OURS, "te")  # TE's backward refuses a count that is no multiple of 16
+        entrants = [Entrant("torch"), *(Entrant(library, recipe) for recipe in recipes for library in libraries)]
         build = partial(_build_stack, tokens, varies, shape, layers, settings)
         yield Row(label, (tokens, *shape[:2]), runnable(settings, entrants), build, round_seconds=0.6, profiled=False)
 
