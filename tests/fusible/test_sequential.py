@@ -14,10 +14,9 @@ from tests.support.ops import assert_near, launches, leaf
 BF16, ROWS, WIDTH = torch.bfloat16, 48, 128
 RECIPES = ["delayed", "current", "rowwise", "blockwise", "mxfp8"]
 # Each pattern's kernels under rowwise scaling, forward and then backward. A Linear casts its weight and its
-# output's gradient, each in two passes; `sum_partials` finishes a parameter's gradient.
+# output's gradient, each in two passes; one `sum_partials` finishes a block's bias and norm gradients.
 WEIGHT = GRADIENT = ["cast"] * 2
 NORM_BACKWARD = ["norm_backward", "sum_partials"]
-LINEAR_BACKWARD = [*GRADIENT, "sum_partials"]
 PATTERNS = {
     "MakeExtraOutput RMSNorm": (["norm_forward"], NORM_BACKWARD),
     "MakeExtraOutput LayerNorm": (["norm_forward"], NORM_BACKWARD),
@@ -25,12 +24,12 @@ PATTERNS = {
     "AddExtraInput MakeExtraOutput RMSNorm Quantize": (["norm_forward", *["norm_rebuild"] * 2], NORM_BACKWARD),
     "AddExtraInput MakeExtraOutput RMSNorm Linear": (
         ["norm_forward", *WEIGHT],
-        [*LINEAR_BACKWARD, *NORM_BACKWARD, *["norm_rebuild"] * 2],
+        [*GRADIENT, "norm_backward", *["norm_rebuild"] * 2, "sum_partials"],
     ),
     "Bias GELU Quantize": (["activation"] * 2, ["activation_backward", "sum_partials"]),
     "Bias GELU Quantize Linear": (
         [*["activation"] * 2, *WEIGHT],
-        [*LINEAR_BACKWARD, "activation_backward", "sum_partials"],
+        [*GRADIENT, "sum_partials", "activation_backward", "sum_partials"],
     ),
 }
 
@@ -121,12 +120,13 @@ def pattern_step(names, device):
 @pytest.mark.parametrize("names", PATTERNS)
 def test_no_separate_add_or_cast_is_launched(kernel_device, names):
     forward = pattern_step(names, kernel_device)
-    with Operators() as operators:
-        with launches() as forward_kernels:
-            backward = forward()
-        with launches() as backward_kernels:
-            backward()
+    with launches() as forward_kernels:
+        backward = forward()
+    with launches() as backward_kernels:
+        backward()
     assert (forward_kernels, backward_kernels) == PATTERNS[names]
+    with Operators() as operators:
+        forward()()
     assert not operators.names & {"add", "add_", "_to_copy", "copy_", "clone", "sum"}
 
 
