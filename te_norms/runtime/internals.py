@@ -123,6 +123,16 @@ call_after_backward = _find("torch.autograd:Variable._execution_engine.queue_cal
 version_of = _find("torch:Tensor._version.__get__", "FP8 copies of tensors are never reused", lambda _: float("nan"))
 
 
+_TRANSFORMS = "torch.func's transforms give torch's own errors"
+function_transform_active = _find("torch._C:_are_functorch_transforms_active", _TRANSFORMS, lambda: False)
+_forward_ad = torch.autograd.forward_ad
+
+
+def in_dual_level() -> bool:
+    """False only if no tensor can have a forward-mode tangent."""
+    return getattr(_forward_ad, "_current_level", 0) >= 0
+
+
 def number_of_node(node: Any) -> int:
     if math.isnan(next_node_number()) or not hasattr(node, "_sequence_nr"):
         raise NotImplementedError(f"torch {torch.__version__} does not number autograd's nodes, so {_RECOMPUTE}")
