@@ -68,8 +68,7 @@ class ScalingStateInDict(nn.Module):
         super()._load_from_state_dict({**state_dict, key: saved}, prefix, *args, **kwargs)
 
 
-def drop_empty_extra_state(state_dict: dict[str, Any], prefix: str) -> None:
-    """For modules with no scaling state, whose Transformer Engine twins save an empty one."""
-    saved = state_dict.get(prefix + KEY)
-    if saved is None or (isinstance(saved, Tensor) and saved.numel() == 0):
+def drop_empty_extra_state(state_dict: dict[str, Any], prefix: str, unused_slots: int = 0) -> None:
+    """For modules with no scaling state, whose Transformer Engine twins save an empty one, or `unused_slots` scales."""
+    if checkpoint_format.is_empty(state_dict.get(prefix + KEY), unused_slots):
         state_dict.pop(prefix + KEY, None)

@@ -1,7 +1,7 @@
 """Delayed-scaling state in a state dict: one fp32 tensor under `_extra_state`, with a row for each slot.
 
 Version 1 has the columns: version, scale, pending amax, then the history from oldest to newest.
-Transformer Engine keeps a pickle under the same key, as a uint8 tensor.
+Transformer Engine keeps a pickle under the same key: a uint8 tensor, or up to its release 1.13 an `io.BytesIO`.
 """
 
 import io
@@ -16,6 +16,9 @@ from te_norms.quantization.delayed import ScalingState
 from te_norms.quantization.slots import GemmSlots, in_slot_order, slot_count
 
 VERSION = 1
+# A fusible op nests its state by direction, or in Transformer Engine 1.13 by tensor.
+_OP_PARTS = ("input", "param", "grad_output", "forward", "backward")
+_MEGATRON_RECIPE = ("megatron.core.extensions.transformer_engine", "TEDelayedScaling")
 
 
 class SavedState(NamedTuple):
@@ -29,14 +32,28 @@ def pack(state: ScalingState) -> Tensor:
     return torch.cat((columns, state.history), 1)
 
 
+def _is_blank(saved: Any) -> bool:
+    return saved is None or (isinstance(saved, Tensor) and saved.numel() == 0)
+
+
+def is_empty(saved: Any, unused_slots: int = 0) -> bool:
+    """Whether `saved` is one of Transformer Engine's ways to hold no scales, or at most `unused_slots` of them."""
+    if _is_blank(saved):
+        return True
+    if not _is_transformer_engines(saved):
+        return False
+    try:
+        slots = _their_slots(saved)
+    except ValueError:
+        return False
+    return slots is None or slots.scale.numel() <= unused_slots
+
+
 def unpack(saved: Any, gemms: int) -> SavedState | None:
     """Checks and reads ours or Transformer Engine's. `None` means that it holds no scaling state."""
-    if saved is None or (isinstance(saved, Tensor) and saved.numel() == 0):
+    if _is_blank(saved):
         return None
-    if isinstance(saved, Tensor) and saved.dtype == torch.uint8 and saved.dim() == 1:
-        state = _from_transformer_engine(saved.cpu().numpy().tobytes(), gemms)
-    else:
-        state = _from_own_format(saved, gemms)
+    state = _from_transformer_engine(saved, gemms) if _is_transformer_engines(saved) else _from_own_format(saved, gemms)
     if state is not None:
         settled = torch.cat((state.scale, state.history.flatten()))
         if not bool((settled.isfinite() & (settled >= 0)).all()) or bool((state.pending < 0).any()):
@@ -66,7 +83,7 @@ class _Inert:
         pass
 
 
-def _load_storage(data: bytes) -> Any:
+def _load_saved(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
@@ -82,34 +99,69 @@ class _RestrictedUnpickler(pickle.Unpickler):
         allowed = {
             ("collections", "OrderedDict"): OrderedDict,
             ("torch._utils", "_rebuild_tensor_v2"): lambda *arguments: _rebuild_tensor(*arguments),
-            ("torch.storage", "_load_from_bytes"): lambda data: _load_storage(data),
+            ("torch.storage", "_load_from_bytes"): lambda data: _load_saved(data),
         }
-        if module == "transformer_engine.common.recipe":
+        if module == "transformer_engine.common.recipe" or (module, name) == _MEGATRON_RECIPE:
             return type(name, (_Inert,), {})  # a class of its own, since a pickle can set attributes on it
         if (module, name) not in allowed:
             raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is not allowed")
         return allowed[module, name]
 
 
-def _from_transformer_engine(data: bytes, gemms: int) -> SavedState | None:
+class _TheirSlots(NamedTuple):
+    """Transformer Engine's scales, those of forward first, with a column of `history` for each."""
+
+    scale: Tensor
+    history: Tensor
+    fusible: bool
+
+
+def _is_transformer_engines(saved: Any) -> bool:
+    return isinstance(saved, io.BytesIO) or (
+        isinstance(saved, Tensor) and saved.dtype == torch.uint8 and saved.dim() == 1
+    )
+
+
+def _their_fields(saved: Tensor | io.BytesIO) -> dict[str, Any]:
+    if isinstance(saved, io.BytesIO):
+        fields = _load_saved(saved.getvalue())
+    else:
+        fields = _RestrictedUnpickler(io.BytesIO(saved.cpu().numpy().tobytes())).load()
+    if fields is not None and not isinstance(fields, dict):
+        raise TypeError(f"it holds a {type(fields).__name__}")
+    return fields or {}
+
+
+def _their_slots(saved: Tensor | io.BytesIO) -> _TheirSlots | None:
+    """`None` for a module that has no scales, never ran in FP8, or ran under a recipe with no state."""
     try:
-        fields = _RestrictedUnpickler(io.BytesIO(data)).load()
-        if not isinstance(fields, dict):
-            raise TypeError(f"it holds a {type(fields).__name__}")
-        fusible = "forward" in fields  # a fusible op nests each direction
-        if fusible:
-            fields = fields["forward"] | fields["backward"]
-        if "scale_fwd" not in fields:
+        fields = _their_fields(saved)
+        fusible = any(name in fields for name in _OP_PARTS)
+        parts = [fields[name] for name in _OP_PARTS if fields.get(name)] if fusible else [fields]
+        held = [(part, way) for way in ("fwd", "bwd") for part in parts if f"scale_{way}" in part]
+        if not held:
+            if unknown := {name for part in parts for name in part} - {"recipe", "extra_fp8_variables"}:
+                raise ValueError(f"it has the unknown fields {', '.join(sorted(unknown))}")
             return None
-        scale = torch.cat((fields["scale_fwd"], fields["scale_bwd"])).float()
-        history = torch.cat((fields["amax_history_fwd"], fields["amax_history_bwd"]), 1).float()
+        scale = torch.cat([part[f"scale_{way}"] for part, way in held])
+        history = torch.cat([part[f"amax_history_{way}"] for part, way in held], 1)
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise ValueError(f"it is not readable as Transformer Engine's scaling state: {error}") from error
+    return _TheirSlots(scale.float(), history.float(), fusible)
+
+
+def _from_transformer_engine(saved: Tensor | io.BytesIO, gemms: int) -> SavedState | None:
+    slots = _their_slots(saved)
+    if slots is None:
+        return None
+    scale, history, fusible = slots
     # A module has input, weight and output slots for each GEMM, then gradient slots for each one's output and input.
     forward, backward = (2, 1) if fusible else (3, 2)
     needed = (forward + backward) * gemms
     if scale.shape != (needed,) or history.shape[1:] != scale.shape or history.shape[0] == 0:
         raise ValueError(f"it has {scale.numel()} Transformer Engine slots, and this module needs {needed}")
+    if bool((scale == 1).all()) and not history.any():  # an op that never ran saves its default recipe's fresh state
+        return None
 
     theirs = [GemmSlots(forward * gemm, forward * gemm + 1, forward * gemms + backward * gemm) for gemm in range(gemms)]
     ours = in_slot_order(theirs)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -18,6 +18,7 @@ from te_norms.runtime.options import constants
 from te_norms.runtime.released import upgraded
 
 _ALWAYS_UNSUPPORTED: dict[str, object] = {"fp8_dpa": False, "fp8_mha": False, "backward_override": None}
+_NO_OVERRIDE = (False, False, False)
 
 
 # Tuples, since Dynamo cannot trace a constructor that has a dataclass as a default.
@@ -28,13 +29,21 @@ class MMParams(NamedTuple):
 
 
 class QParams(NamedTuple):
-    """Overrides a recipe's scale rule for one kind of tensor."""
+    """Overrides a recipe's scale rule for one kind of tensor. A recipe refuses the last three, which are NVFP4's."""
 
     power_2_scale: bool = False
     amax_epsilon: float = 0.0
+    random_hadamard_transform: bool = False
+    stochastic_rounding: bool = False
+    fp4_2d_quantization: bool = False
 
 
+_NVFP4_FIELDS = ("random_hadamard_transform", "stochastic_rounding", "fp4_2d_quantization")
 _FAST, _FULL = MMParams(False), MMParams(True)
+
+
+def _refuse_fields(owner: object, defaults: dict[str, object]) -> None:
+    refuse_unless_default(type(owner).__name__, {name: getattr(owner, name) for name in defaults}, defaults)
 
 
 @dataclass(kw_only=True)
@@ -50,7 +59,7 @@ class Recipe:
         _rule_key: ClassVar[str]  # empty without a rule
 
     def __post_init__(self) -> None:
-        self._refuse(_ALWAYS_UNSUPPORTED)
+        _refuse_fields(self, _ALWAYS_UNSUPPORTED)
         scheme, rule = self._describe(), self._delayed_rule()
         object.__setattr__(self, "_rule", rule)
         object.__setattr__(self, "_rule_key", "" if rule is None else rule_key(*constants(rule)))
@@ -73,9 +82,6 @@ class Recipe:
 
     def _delayed_rule(self) -> DelayedRule | None:
         return None
-
-    def _refuse(self, defaults: dict[str, object]) -> None:
-        refuse_unless_default(type(self).__name__, {name: getattr(self, name) for name in defaults}, defaults)
 
     def delayed(self) -> bool:
         return isinstance(self, DelayedScaling)
@@ -120,6 +126,7 @@ class DelayedScaling(Recipe):
     `amax_compute_algo` is `"max"`, `"most_recent"` or `f(history)`, where `history` has one column for each tensor, the
     newest amax in row 0 and the others oldest first.
     `scaling_factor_compute_algo` is `f(amax, scale, fp8_max, recipe)`.
+    `interval` and `override_linear_precision` are early Transformer Engine's, and accepted where they change nothing.
     """
 
     margin: float = 0
@@ -128,8 +135,15 @@ class DelayedScaling(Recipe):
     amax_compute_algo: str | Callable[[Tensor], Tensor] = "max"
     scaling_factor_compute_algo: Callable[[Tensor, Tensor, float, "DelayedScaling"], Tensor] | None = None
     reduce_amax: bool = True
+    _: dataclasses.KW_ONLY
+    interval: int = dataclasses.field(default=1, repr=False, compare=False)
+    override_linear_precision: Sequence[bool] = dataclasses.field(default=_NO_OVERRIDE, repr=False, compare=False)
 
     def _describe(self) -> Scheme:
+        if self.interval != -1:  # Transformer Engine's default while it was deprecated
+            _refuse_fields(self, {"interval": 1})
+        if self.override_linear_precision != list(_NO_OVERRIDE):  # a YAML or JSON setting gives a list
+            _refuse_fields(self, {"override_linear_precision": _NO_OVERRIDE})
         x, weight, gradient = _dtypes(self.fp8_format)
         return Scheme(Spec(x), Spec(weight), Spec(gradient), (True, False, False), delayed=True)
 
@@ -187,6 +201,8 @@ class _FromCurrentAmax(Recipe):
             _check_type("each fp8_quant_* field", QParams() if params is None else params, QParams)
         _check_type("use_power_2_scales", power_of_two, bool)
         rules = [QParams(power_of_two) if params is None else params for params in overrides]
+        for rule in rules:
+            _refuse_fields(rule, dict.fromkeys(_NVFP4_FIELDS, False))
         x, weight, gradient = (
             Spec(dtype, block, scale_rule(rule.power_2_scale), checked_epsilon(rule.amax_epsilon))
             for dtype, block, rule in zip(_dtypes(fp8_format), blocks, rules, strict=True)
@@ -240,7 +256,7 @@ class Float8BlockScaling(_FromCurrentAmax):
 
     def _describe(self) -> Scheme:
         _check_type("use_f32_scales", self.use_f32_scales, bool)
-        self._refuse({"fp8_gemm_fprop": _FULL, "fp8_gemm_dgrad": _FULL, "fp8_gemm_wgrad": _FULL})
+        _refuse_fields(self, {"fp8_gemm_fprop": _FULL, "fp8_gemm_dgrad": _FULL, "fp8_gemm_wgrad": _FULL})
         dims = {
             name: getattr(self, name)
             for name in ("x_block_scaling_dim", "w_block_scaling_dim", "grad_block_scaling_dim")
@@ -263,7 +279,7 @@ class MXFP8BlockScaling(Recipe):
     enable_2d_quantization: bool = dataclasses.field(default=False, repr=False)
 
     def _describe(self) -> Scheme:
-        self._refuse({"margin": 0, "enable_2d_quantization": False})
+        _refuse_fields(self, {"margin": 0, "enable_2d_quantization": False})
         check_choice("scale_rounding", self.scale_rounding, ("ceil", "floor"))
         check_choice("route", self.route, ("folded", "exact"))
         x, weight, gradient = (Spec(dtype, MX_BLOCK, self.scale_rounding) for dtype in _dtypes(self.fp8_format))

@@ -8,6 +8,7 @@ from torch import Tensor
 from te_norms.gemm.stage import decoded, operand_specs, rounding_request
 from te_norms.modules.base import FP8Module
 from te_norms.modules.recipe_holder import output_order
+from te_norms.modules.state_dict import drop_empty_extra_state
 from te_norms.quantization.autocast import Settings
 from te_norms.quantization.cast import cast
 from te_norms.quantization.order import Order, quantize_to
@@ -71,6 +72,10 @@ class Quantize(FP8Module):
             return QuantizedTensor(input._spec, x, input._parts, input._has_dense)
         order = self._order(x.device)
         return x if order is None else quantize_to(order, x, x.dtype)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        drop_empty_extra_state(state_dict, prefix, unused_slots=2)  # its twin has a history for each direction
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:
         return f"forward={self.quantize_forward}, backward={self.quantize_backward}"
