@@ -16,7 +16,7 @@ from te_norms.quantization.spec import TENSOR
 from te_norms.runtime.device import Capabilities, target_capabilities
 from te_norms.runtime.internals import MISSING
 
-TARGETS = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942", "gfx950")
+TARGETS = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942", "gfx950", "gfx1200", "gfx1201")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

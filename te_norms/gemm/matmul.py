@@ -1,5 +1,6 @@
 """The product of two FP8 matrices, along the route that was planned for it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from te_norms.gemm.problem import Problem, Variant
 from te_norms.gemm.routes import Product, folded, padding_for
 from te_norms.quantization import reference
 from te_norms.quantization.cast import recast
+from te_norms.quantization.formats import ENCODINGS
 from te_norms.quantization.outputs import Request
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, MX_BLOCK, ROW, TENSOR, WHOLE, Spec
 from te_norms.runtime.device import capabilities, holds_data
@@ -99,6 +101,17 @@ def _scaled_mm(route: str, a: Operand, b: Operand, bias: Tensor | None, dtype: t
     return scaled_mm(a.data, b.data.T, left, right, bias, None, dtype, fast)
 
 
+def _swapped_mm(route: str, a: Operand, b: Operand, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
+    """The transpose of `b @ a.T`. The GEMM's own bias would run along the wrong side."""
+    out = _scaled_mm(route, b, a, None, dtype, fast).T.clone(memory_format=torch.contiguous_format)
+    return out if bias is None else out.add_(bias)
+
+
+def _torch_gemm(route: str, b: Spec) -> Callable[..., Tensor]:
+    """torch's per-row kernels take E5M2 only on the left."""
+    return _swapped_mm if route == "row" and ENCODINGS[b.dtype].mantissa_bits == 2 else _scaled_mm
+
+
 def _on_hopper(route: str, a: Operand, b: Operand, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
     blocks = (ROW, ROW) if route == "row" else (a.spec.block, b.spec.block)
     variant = Variant((a.data.dtype, b.data.dtype, dtype), blocks, bias is not None, fast)
@@ -137,7 +150,7 @@ def _on_fp8_units(product: Product, a: Operand, b: Operand, bias: Tensor | None)
         if not (bias.shape == (cols,) and bias.dtype == wanted and bias.is_contiguous() and _is_aligned(bias)):
             bias = from_torch((cols,), wanted, _padded_bias, bias, cols, wanted)
     arguments = route, a, b, bias if fuses_bias else None, dtype, fast
-    out = _on_hopper(*arguments) if is_direct else from_torch(shape, dtype, _scaled_mm, *arguments)
+    out = _on_hopper(*arguments) if is_direct else from_torch(shape, dtype, _torch_gemm(route, b.spec), *arguments)
     out = out if dtype == product.out_dtype else out.to(product.out_dtype)
     return out if bias is None or fuses_bias else from_torch(shape, out.dtype, Tensor.add_, out, bias)
 

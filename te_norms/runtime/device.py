@@ -15,6 +15,7 @@ from te_norms.runtime.slow_paths import SlowPathWarning as SlowPathWarning  # ve
 from te_norms.runtime.slow_paths import warn_once
 
 BACKENDS = ("auto", "torch", "triton")
+_AMD_WITH_FP8 = ("gfx942", "gfx950", "gfx1200", "gfx1201", "gfx1250")  # those on which torch runs an FP8 GEMM
 
 
 class Capabilities(NamedTuple):
@@ -34,7 +35,7 @@ def target_capabilities(target: str, multiprocessors: int = 4) -> Capabilities:
         return Capabilities(
             target,
             kernels=True,
-            fp8_gemm=target in ("gfx942", "gfx950"),
+            fp8_gemm=target in _AMD_WITH_FP8,
             fnuz=target == "gfx942",
             multiprocessors=multiprocessors,
         )

@@ -11,7 +11,9 @@ SUPPORT = {
     "sm_89": ["native"] * 3 + ["emulated", "folded"],
     "sm_90": ["native"] * 4 + ["folded"],
     "sm_100": ["native"] * 3 + ["emulated", "native"],
-    "gfx942": ["native"] * 3 + ["emulated", "folded"],
+    "sm_120": ["native"] * 3 + ["emulated", "native"],
+    "gfx90a": ["emulated"] * 5,
+    **{target: ["native"] * 3 + ["emulated", "folded"] for target in ("gfx942", "gfx950", "gfx1200", "gfx1201")},
 }
 
 

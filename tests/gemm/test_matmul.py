@@ -36,7 +36,7 @@ def exact_product(a, b):
     return a.dequantize(torch.float32).double() @ b.dequantize(torch.float32).double().T
 
 
-def operands(pair, a_format, shape, device):
+def operands(pair, a_format, shape, device, b_format=E4M3):
     rows, cols, depth = shape
     spread = torch.logspace(-2, 2, depth, device=device)  # so that a misplaced scale shows
     x, weight = (
@@ -44,12 +44,12 @@ def operands(pair, a_format, shape, device):
         torch.randn(cols, depth, device=device) / spread.sqrt(),
     )
     with te.use_backend("torch"):
-        return QUANTIZERS[pair[0]](a_format)(x), QUANTIZERS[pair[1]](E4M3)(weight * weight[:, :1])
+        return QUANTIZERS[pair[0]](a_format)(x), QUANTIZERS[pair[1]](b_format)(weight * weight[:, :1])
 
 
-def check_pair(pair, a_format, device):
+def check_pair(pair, a_format, device, b_format=E4M3):
     for shape in ((256, 384, 512), (130, 144, 640), (1, 33, 100), (7, 1, 1)):
-        a, b = operands(pair, a_format, shape, device)
+        a, b = operands(pair, a_format, shape, device, b_format)
         bias = torch.randn(shape[1], device=device)
         out = te.scaled_matmul(a, b, bias=bias)
         assert out.dtype == torch.float32
@@ -63,6 +63,11 @@ def check_pair(pair, a_format, device):
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)
 def test_matches_float64(default_device, pair, a_format):
     check_pair(pair, a_format, default_device)
+
+
+@pytest.mark.parametrize("pair", [("row", "row"), ("tensor", "row"), ("mx", "mx")], ids="-".join)
+def test_an_e5m2_right_operand_matches_float64(default_device, pair):
+    check_pair(pair, E4M3, default_device, b_format=E5M2)
 
 
 @contextlib.contextmanager
@@ -92,6 +97,7 @@ def pretending(target, monkeypatch):
         assert a_kind == b_kind or {a_kind, b_kind} == {"1x128", "128x128"} or a.shape[1] == 128
         assert a.is_contiguous() and b.T.is_contiguous() and a.shape[1] % 16 == b.shape[1] % 16 == 0
         assert not (a.dtype == b.dtype == torch.float8_e5m2) and not (fast and "128" in a_kind)
+        assert a_kind != "row" or b.dtype in (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
         assert bias is None or (bias.dtype == dtype != torch.float32 and bias.shape == b.shape[1:])
         calls.append(a_kind)
         return (left @ right.T + (0 if bias is None else bias)).to(dtype)
@@ -128,7 +134,16 @@ def test_routes_of_other_gpus(target, monkeypatch):
     assert ("mx" in calls, "1x128" in calls) == (target == "sm_100", target == "sm_90")
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942", "gfx950"])
+@pytest.mark.parametrize("target", ["sm_89", "sm_90", "sm_100", "sm_120", "gfx942", "gfx950", "gfx1201"])
+def test_an_e5m2_right_operand_stays_on_the_fp8_units_of_other_gpus(target, monkeypatch):
+    with pretending(target, monkeypatch) as calls:
+        for pair in (pair for pair in PAIRS if "1x128" not in pair):
+            calls.clear()
+            check_pair(pair, E4M3, torch.device("cpu"), b_format=E5M2)
+            assert len(calls) == 8, pair
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942", "gfx950", "gfx1200"])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_layer_runs_three_fp8_gemms_on_each_gpu(target, recipe, monkeypatch):
     layer, x = te.LayerNormMLP(72, 200, activation="swiglu", device="cpu"), torch.randn(21, 72, requires_grad=True)
@@ -140,9 +155,8 @@ def test_a_layer_runs_three_fp8_gemms_on_each_gpu(target, recipe, monkeypatch):
     expected = step()
     with pretending(target, monkeypatch) as calls, te.autocast(recipe=recipe):
         actual = step()
-    kind = {"rowwise": "row", "blockwise": "1x128", "mxfp8": "mx" if target == "sm_100" else "row"}.get(
-        recipe, "tensor"
-    )
+    mxfp8 = "mx" if target in ("sm_100", "sm_120") else "row"
+    kind = {"rowwise": "row", "blockwise": "1x128", "mxfp8": mxfp8}.get(recipe, "tensor")
     emulated = target == "sm_80" or (recipe == "blockwise" and target != "sm_90")
     assert calls == ([] if emulated else [kind] * 6)
     assert max(map(relative_error, actual, expected)) < 0.15
