@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -125,6 +126,8 @@ def test_checkpoints_keep_their_released_layout(train):
         "recipe": "delayed",
         "seed": 0,
     }
+    files = {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in (".metadata", "__0_0.distcp")}
+    assert json.loads((folder / "checksums.json").read_text()) == {"step": 1} | files
     parameters = {
         "embedding.weight": (256, 64),
         "blocks.0.qkv.layer_norm_weight": (64,),
@@ -136,7 +139,7 @@ def test_checkpoints_keep_their_released_layout(train):
         "norm.weight": (64,),
         "head.weight": (256, 64),
     }
-    expected = {"losses": (6,)}
+    expected = {"losses": (1,)}
     for name, gemms in {"qkv": 1, "projection": 1, "mlp": 2}.items():
         expected[f"model.blocks.0.{name}._extra_state"] = (3 * gemms, 1027)
     for name, shape in parameters.items():
@@ -176,6 +179,97 @@ def test_a_wrong_or_damaged_checkpoint_is_refused(train, error_of):
     for name in ("__0_0.distcp", ".metadata", "settings.json"):
         Path("saved/bf16-seed0/step-1", name).write_text("damaged")
         assert "cannot read the checkpoint" in error_of(f"{saving} --resume")
+
+
+def test_a_checkpoint_that_changed_after_its_save_is_refused(train, error_of, monkeypatch):
+    saving, folder = "--recipe bf16 --checkpoint saved --resume", Path("saved/bf16-seed0/step-1")
+    train(f"{saving} --stop-at 1")
+    monkeypatch.delattr(loop, "build_model")
+    for name in ("__0_0.distcp", ".metadata"):
+        whole = (folder / name).read_bytes()
+        middle = len(whole) // 2
+        for damaged in (whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :], whole[:-1]):
+            (folder / name).write_bytes(damaged)
+            assert f"checksums.json disagrees on {name}\n" in error_of(saving)
+        (folder / name).unlink()
+        assert name in error_of(saving)
+        (folder / name).write_bytes(whole)
+    folder = folder.rename(folder.with_name("step-2"))
+    assert "disagrees on step" in error_of(saving)
+    (folder / "checksums.json").write_text("[]")
+    assert "checksums.json must hold a JSON object" in error_of(saving)
+
+
+RELEASED = "--recipe delayed --checkpoint saved --resume"
+
+
+@pytest.fixture
+def released_settings(options):
+    """The settings file of a checkpoint that release 0.1.0 saved with `RELEASED`."""
+    shutil.copytree(ROOT / "tests/data/saved_v1/train", "saved")
+    return Path("saved/delayed-seed0/step-3/settings.json")
+
+
+MALFORMED = {
+    "must hold a JSON object, got [": lambda settings: json.dumps([settings]),
+    "must hold a JSON object, got None": lambda _: "null",
+    "settings.json is not valid JSON": lambda settings: json.dumps(settings)[:-1],
+    "not valid JSON: maximum recursion": lambda _: "[" * 10**6,
+    "width is missing": lambda _: "{}",
+    "dropout is unknown": lambda settings: json.dumps(settings | {"dropout": 0.1}),
+    "steps must be of type int, got '6'": lambda settings: json.dumps(settings | {"steps": "6"}),
+    "layers must be of type int, got True": lambda settings: json.dumps(settings | {"layers": True}),
+    "corpus_sha256 must be of type str, got []": lambda settings: json.dumps(settings | {"corpus_sha256": []}),
+}
+
+
+@pytest.mark.parametrize("message", MALFORMED)
+def test_malformed_settings_are_refused(released_settings, error_of, message):
+    released_settings.write_text(MALFORMED[message](json.loads(released_settings.read_text())))
+    assert message in error_of(RELEASED)
+
+
+def test_a_step_outside_the_run_is_refused(released_settings, error_of):
+    released_settings.parent.rename("saved/delayed-seed0/step-7")
+    assert "the run has steps 1 to 6" in error_of(RELEASED)
+
+
+def test_a_released_run_on_a_windows_file_goes_on_with_its_bytes(released_settings, train, capsys):
+    text = Path("text").read_text().replace("\n", "\r\n").encode("utf-8-sig")
+    Path("text").write_bytes(text)
+    corpus = {"corpus_bytes": len(text), "corpus_sha256": hashlib.sha256(text).hexdigest()}
+    released_settings.write_text(json.dumps(json.loads(released_settings.read_text()) | corpus), "utf-8-sig")
+    for stop, has_note in ((4, True), (5, False)):
+        train(f"{RELEASED} --stop-at {stop}")
+        assert corpus.items() <= output()["settings"].items()
+        assert ("has no checksums" in capsys.readouterr().err) == has_note
+
+
+def test_it_says_which_files_it_left_out(train, capsys):
+    Path("folder").mkdir()
+    shutil.copy("text", "folder")
+    wide = [str(Path(f"folder/wide{n:02}")) for n in range(12)]
+    for name in wide:
+        Path(name).write_text("more text", "utf-16")
+    train("--recipe bf16 --data folder --steps 1")
+    assert f"must be saved as UTF-8): {', '.join(wide[:10])} and 2 more" in capsys.readouterr().err
+    assert list(output()["corpus_notes"].values()) == [wide]
+
+
+def test_it_starts_saves_and_resumes_at_once_for_any_steps(train):
+    endless = f"--recipe bf16 --steps {sys.maxsize}"
+    train(f"{endless} --checkpoint saved --stop-at 1")
+    (resumed,) = train(f"{endless} --checkpoint saved --resume --stop-at 3")
+    assert len(resumed) == 4 and [resumed] == train(f"{endless} --stop-at 3")
+
+
+def test_an_endless_run_reaches_its_first_step(options, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(loop, "take_step", interrupt)
+    options.remove("--quiet")
+    assert main([*options, "--steps", str(sys.maxsize)]) == 130
 
 
 def torchrun(ranks, *program):
@@ -232,9 +326,11 @@ def test_python_does_not_shut_down_beside_the_threads_of_gloo(options):
         ("--data absent", "absent does not exist"),
         ("--data empty", "empty has no text"),
         ("--data binary", "binary has no text"),
+        ("--data wide", "must be saved as UTF-8): wide"),
         ("--data folder", "folder has no text"),
         ("--context 4096", "corpus is too short"),
         ("--steps 0", "--steps must be positive"),
+        (f"--steps {2**63}", "--steps must be at most"),
         ("--lr nan", "--lr must be positive"),
         ("--seeds -1", "a seed must be"),
         ("--resume", "--resume needs --checkpoint"),
@@ -249,6 +345,7 @@ def test_bad_input_is_refused_before_training(error_of, monkeypatch, more, messa
     monkeypatch.delattr(loop, "build_model")
     Path("empty").touch()
     Path("binary").write_bytes(bytes(range(256)) * 64)
+    Path("wide").write_text("text", "utf-16")
     Path("folder").mkdir()
     assert message in error_of(more)
 

@@ -1,11 +1,15 @@
 """The corpus, the model and the meters of the `train` command."""
 
+import itertools
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from te_norms.cli.train import corpus, meters
+from te_norms.cli.train import batches, corpus, meters
 from te_norms.cli.train.model import LanguageModel
+from te_norms.cli.train.ranks import Ranks
 from te_norms.cli.train.settings import PRESETS
 
 CPU = torch.device("cpu")
@@ -20,29 +24,80 @@ def write(folder, files):
 
 def test_a_folder_gives_its_visible_text_in_order(tmp_path):
     write(tmp_path, {"b": b"two", "a.md": b"one", "c/d": b"three", ".git/e": b"hidden", "f.png": b"\x89\0"})
-    assert corpus.read_corpus(tmp_path) == b"one\ntwo\nthree"
+    assert corpus.read_corpus(tmp_path).text() == b"one\ntwo\nthree"
+
+
+@pytest.mark.skipif(os.name != "posix", reason="makes links and a pipe")
+def test_every_path_that_is_left_out_is_noted_with_its_cause(tmp_path, monkeypatch):
+    texts = {name: "text".encode(name) for name in ("utf-8", "utf-16", "utf-16-be", "utf-32")}
+    write(tmp_path, texts | {".hidden": b"no", ".git/a": b"no", "empty": b"", "locked/a": b"no", "sub/a": b"more"})
+    (tmp_path / "linked").symlink_to("sub")
+    (tmp_path / "broken").symlink_to("absent")
+    os.mkfifo(tmp_path / "pipe")
+
+    def scandir(path, scandir=os.scandir):  # root could read a folder whatever its mode
+        if os.path.basename(path) == "locked":
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    found = corpus.read_corpus(tmp_path)
+    causes = {os.path.basename(path): remark for remark, paths in found.notes.items() for path in paths}
+    expected = dict.fromkeys(("utf-16", "utf-16-be", "utf-32"), "saved as UTF-8") | {
+        ".hidden": "hidden", ".git": "hidden", "empty": "empty", "locked": "Permission denied",
+        "linked": "a link to a folder", "broken": "a broken link", "pipe": "not a regular file",
+    }  # fmt: skip
+    assert found.text() == b"text\nmore" and causes.keys() == expected.keys()
+    assert all("left out" in causes[name] and cause in causes[name] for name, cause in expected.items())
+
+
+@pytest.mark.parametrize("saved", ["\ufeffdéjà\nvu\n", "déjà\r\nvu\r\n", "\ufeffdéjà\r\nvu\r\n"])
+def test_a_file_saved_on_windows_gives_the_clean_text(tmp_path, saved):
+    write(tmp_path, {"a": saved.encode()})
+    found = corpus.read_corpus(tmp_path / "a")
+    assert found.text() == "déjà\nvu\n".encode() and not found.notes
+
+
+def test_another_encoding_is_used_as_bytes_and_noted(tmp_path):
+    write(tmp_path, {"a": "déjà".encode("latin-1")})
+    found = corpus.read_corpus(tmp_path)
+    assert found.text() == "déjà".encode("latin-1")
+    assert found.note_lines() == [f"not UTF-8, so used as raw bytes: {tmp_path / 'a'}"]
 
 
 def test_the_default_corpus_is_the_standard_library_alone(tmp_path, monkeypatch):
-    assert b"class JSONDecoder" in corpus.read_corpus(None)
+    assert b"class JSONDecoder" in corpus.read_corpus(None).text()
     write(tmp_path, {"os.py": b"library", "LICENSE.txt": b"no", "site-packages/a.py": b"no", "test/b.py": b"no"})
     monkeypatch.setattr(corpus.sysconfig, "get_path", lambda _: str(tmp_path))
-    assert corpus.read_corpus(None) == b"library"
+    assert corpus.read_corpus(None).text() == b"library"
 
 
 @pytest.mark.parametrize(("passages", "held"), [(2, 1), (19, 1), (64, 3)])
 def test_held_out_text_is_never_trained_on(passages, held):
     sequences = passages * SIZE.batch
-    training, held_out = corpus.split(b"".join(bytes([n]) * 16 for n in range(sequences)) + b"rest", SIZE)
+    training, held_out = batches.split(b"".join(bytes([n]) * 16 for n in range(sequences)) + b"rest", SIZE)
     assert held_out.shape == (held, 4, 16)
     assert sorted(torch.cat((training, held_out.flatten(0, 1))).tolist()) == [[n] * 16 for n in range(sequences)]
 
 
+def order_of(sequences, seed, steps):
+    order = batches.batch_order(sequences, SIZE.batch, seed, Ranks(CPU), steps.start)
+    return torch.stack(list(itertools.islice(order, len(steps))))
+
+
+@pytest.mark.parametrize("sequences", [5, 90, 10_000])
+@pytest.mark.parametrize("first", [0, 3, 1024, 2000])
+def test_the_order_is_that_of_released_checkpoints_from_any_step(sequences, first):
+    generator = torch.Generator().manual_seed(7)
+    passes = torch.cat([torch.randperm(sequences, generator=generator) for _ in range(10_400 // sequences + 1)])
+    assert torch.equal(order_of(sequences, 7, range(first, 2600)), passes[:10_400].view(2600, 4)[first:])
+
+
 def test_a_pass_sees_each_sequence_once():
-    order = corpus.batch_order(90, SIZE, seed=0)
+    order = order_of(90, 0, range(50))
     assert order.shape == (50, 4)
     assert [sorted(seen) for seen in order.flatten()[:180].view(2, 90).tolist()] == [list(range(90))] * 2
-    assert not torch.equal(order, corpus.batch_order(90, SIZE, seed=1))
+    assert not torch.equal(order, order_of(90, 1, range(50)))
 
 
 def test_the_learning_rate_rises_then_falls_to_near_zero():

@@ -14,7 +14,8 @@ import torch
 from te_norms.cli import UsageError
 from te_norms.cli.train import report
 from te_norms.cli.train.arguments import add_arguments, check_arguments, chosen_runs, chosen_size
-from te_norms.cli.train.corpus import read_corpus, split
+from te_norms.cli.train.batches import split
+from te_norms.cli.train.corpus import read_corpus
 from te_norms.cli.train.loop import Job, Result, train
 from te_norms.cli.train.ranks import Ranks, exit_if_on_gloo, find_ranks, joined
 from te_norms.cli.train.settings import Run
@@ -23,6 +24,24 @@ if TYPE_CHECKING:
     from te_norms.cli.train.checkpoints import Checkpoints
 
 __all__ = ["add_arguments", "run"]
+
+
+def _sha256(text: bytes) -> str:
+    return hashlib.sha256(text).hexdigest()
+
+
+def _read_text(arguments: argparse.Namespace, ranks: Ranks) -> tuple[bytes, dict[str, list[str]]]:
+    """The text to train on, and the notes on its files."""
+    corpus = read_corpus(arguments.data)
+    for line in corpus.note_lines() if ranks.rank == 0 else ():
+        print(f"te-norms train: {line}", file=sys.stderr)
+    if arguments.resume:  # a run that release 0.1.0 began goes on with the bytes that it began with
+        from te_norms.cli.train.checkpoints import saved_settings
+
+        begun = [saved_settings(arguments.checkpoint / run.name).get("corpus_sha256") for run in chosen_runs(arguments)]
+        if _sha256(as_saved := corpus.text_as_saved()) in begun:
+            return as_saved, corpus.notes
+    return corpus.text(), corpus.notes
 
 
 def _checkpoints(
@@ -58,7 +77,7 @@ def _train_all(job: Job, runs: dict[Run, "Checkpoints | None"], processes: int) 
         pool.shutdown(cancel_futures=True)
 
 
-def _report(arguments: argparse.Namespace, job: Job, settings: dict[str, Any], results: list[Result]) -> None:
+def _report(arguments: argparse.Namespace, job: Job, inputs: dict[str, Any], results: list[Result]) -> None:
     size, device = job.size, job.ranks.device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     steps = max(len(result.training_losses) for result in results)
@@ -74,7 +93,7 @@ def _report(arguments: argparse.Namespace, job: Job, settings: dict[str, Any], r
         print("The runs shared the device, so their speeds cannot be compared.")
     if arguments.json:
         execution = {"ranks": job.ranks.world_size, "compile": job.compile, "jobs": arguments.jobs}
-        setup = {"device": name, "torch": torch.__version__, **execution, "settings": settings}
+        setup = {"device": name, "torch": torch.__version__, **execution, **inputs}
         report.write_json(arguments.json, setup, results)
     if arguments.plot:
         report.write_plot(arguments.plot, results)
@@ -84,16 +103,16 @@ def _run(arguments: argparse.Namespace) -> int:
     ranks = find_ranks(arguments.device)
     size = chosen_size(arguments, ranks)
     check_arguments(arguments, size, ranks)
-    text = read_corpus(arguments.data)
+    text, notes = _read_text(arguments, ranks)
     last_step = arguments.stop_at or size.steps
     job = Job(size, *split(text, size), ranks, arguments.compile, last_step, arguments.save_every, arguments.quiet)
-    settings = {**size._asdict(), "corpus_bytes": len(text), "corpus_sha256": hashlib.sha256(text).hexdigest()}
+    settings = {**size._asdict(), "corpus_bytes": len(text), "corpus_sha256": _sha256(text)}
     runs = {run: _checkpoints(arguments, run, settings, ranks) for run in chosen_runs(arguments)}
 
     results = _train_all(job, runs, min(arguments.jobs, len(runs)))
     diverged = [Run(result.recipe, result.seed).name for result in results if not math.isfinite(result.held_out_loss)]
     if ranks.rank == 0:
-        _report(arguments, job, settings, results)
+        _report(arguments, job, {"settings": settings, "corpus_notes": notes}, results)
         if diverged:
             print(f"te-norms train: the loss is not finite in {', '.join(diverged)}", file=sys.stderr)
     status = 1 if diverged else 0

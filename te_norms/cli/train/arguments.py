@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import math
 import os
+import sys
 from pathlib import Path
 
 from te_norms.cli import UsageError
@@ -79,6 +80,8 @@ def check_arguments(arguments: argparse.Namespace, size: Size, ranks: Ranks) -> 
     for name in (*OVERRIDES, "jobs", "save_every", "stop_at"):
         if (value := getattr(arguments, name)) is not None and not 0 < value < math.inf:
             raise UsageError(f"{_flag(name)} must be positive, got {value}")
+    if size.steps > sys.maxsize:
+        raise UsageError(f"--steps must be at most {sys.maxsize}, got {size.steps}")
     if not all(0 <= seed < 2**32 for seed in arguments.seeds + arguments.bf16_seeds):
         raise UsageError(f"a seed must be from 0 to {2**32 - 1}")
     for name in ("save_every", "resume"):

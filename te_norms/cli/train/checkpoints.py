@@ -1,10 +1,9 @@
 """Saving and resuming. A checkpoint gets its name, `step-N`, by a rename once every rank has written its part."""
 
 import contextlib
-import json
-import os
 import re
 import shutil
+import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +16,8 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, se
 
 import te_norms as te
 from te_norms.cli import UsageError
+from te_norms.cli.train.checksums import has_checksums, verify_checksums, write_checksums
+from te_norms.cli.train.json_files import read_object, write_object
 from te_norms.cli.train.ranks import Ranks
 
 SETTINGS_FILE = "settings.json"
@@ -38,6 +39,30 @@ def _explained(failure: str) -> Iterator[None]:
         raise UsageError(f"{failure}: {error}") from error
 
 
+def _saved(folder: Path) -> dict[int, Path]:
+    names = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
+    return {int(name[1]): folder / name[0] for name in names if name}
+
+
+def saved_settings(folder: Path) -> dict[str, Any]:
+    """Those of the newest checkpoint in a run's folder; empty if it has none."""
+    if not (saved := _saved(folder)):
+        return {}
+    with _explained(f"cannot read the checkpoint {saved[max(saved)]}"):
+        return read_object(saved[max(saved)] / SETTINGS_FILE)
+
+
+def _faults(theirs: dict[str, Any], ours: dict[str, Any]) -> Iterator[str]:
+    """What makes saved settings malformed, rather than those of another run."""
+    for key in ours | theirs:
+        if key not in theirs:
+            yield f"{key} is missing"
+        elif key not in ours:
+            yield f"{key} is unknown"
+        elif type(theirs[key]) is not type(ours[key]):
+            yield f"{key} must be of type {type(ours[key]).__name__}, got {theirs[key]!r}"
+
+
 class Checkpoints(NamedTuple):
     """Those of one run."""
 
@@ -45,28 +70,34 @@ class Checkpoints(NamedTuple):
     settings: dict[str, Any]  # all that a resumed run must share with the saved one
     ranks: Ranks
 
-    def _saved(self) -> dict[int, Path]:
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
-        return {int(name[1]): self.folder / name[0] for name in names if name}
-
     def check(self, resume: bool) -> None:
-        """Refuses to overwrite a checkpoint, or to go on from one of another run."""
-        if not (saved := self._saved()):
+        """Refuses to overwrite a checkpoint, or to go on from one that is damaged or of another run."""
+        if not (saved := _saved(self.folder)):
             return
-        path = saved[max(saved)]
+        step, path = max(saved.items())
         if not resume:
             raise UsageError(f"{path} exists: pass --resume to go on from it, or choose another --checkpoint")
+        self._check_settings(path)
+        if not 0 < step <= self.settings["steps"]:
+            raise UsageError(f"cannot resume from {path}: the run has steps 1 to {self.settings['steps']}")
+        if self.ranks.rank > 0:  # one reading of every file is enough
+            return
         with _explained(f"cannot read the checkpoint {path}"):
-            theirs = json.loads((path / SETTINGS_FILE).read_text())
-        changes = [
-            f"{key} was {theirs.get(key)} and is {value}"
-            for key, value in self.settings.items()
-            if theirs.get(key) != value
-        ]
+            if has_checksums(path):
+                verify_checksums(path, step)
+            else:
+                print(f"te-norms train: {path} has no checksums, so damage to it may not show", file=sys.stderr)
+
+    def _check_settings(self, path: Path) -> None:
+        theirs = saved_settings(self.folder)
+        if faults := list(_faults(theirs, self.settings)):
+            raise UsageError(f"cannot read the checkpoint {path}: in {SETTINGS_FILE}, {'; '.join(faults)}")
+        changes = [f"{key} was {theirs[key]} and is {new}" for key, new in self.settings.items() if theirs[key] != new]
         if changes:
             raise UsageError(f"cannot resume from {path}: {'; '.join(changes)}")
 
-    def save(self, step: int, model: nn.Module, optimizer: torch.optim.Optimizer, losses: Tensor) -> None:
+    def save(self, model: nn.Module, optimizer: torch.optim.Optimizer, losses: Tensor) -> None:
+        """`losses` has one for each step taken."""
         te.update_scales(model)  # pending amaxes differ from rank to rank, and only one rank's would be kept
         state = _state(model, optimizer, self.ranks.mean(losses))
         unfinished = self.folder / UNFINISHED
@@ -77,30 +108,29 @@ class Checkpoints(NamedTuple):
             self.ranks.barrier()
             dcp.save(state, checkpoint_id=unfinished)
             if self.ranks.rank == 0:
-                self._publish(unfinished, step)
+                self._publish(unfinished, len(losses))
             self.ranks.barrier()
 
     def _publish(self, unfinished: Path, step: int) -> None:
-        with (unfinished / SETTINGS_FILE).open("w") as file:
-            json.dump(self.settings, file)
-            file.flush()
-            os.fsync(file.fileno())
-        older = self._saved()
+        write_object(unfinished / SETTINGS_FILE, self.settings)
+        write_checksums(unfinished, step)
+        older = _saved(self.folder)
         unfinished.rename(self.folder / f"step-{step}")
         for path in older.values():
             shutil.rmtree(path)
 
-    def load(self, model: nn.Module, optimizer: torch.optim.Optimizer, losses: Tensor) -> int:
-        """Restores the newest checkpoint, if there is one, and returns the number of steps already taken."""
-        if not (saved := self._saved()):
-            return 0
-        step = max(saved)
-        state = _state(model, optimizer, losses)
-        with _explained(f"cannot read the checkpoint {saved[step]}"):
-            dcp.load(state, checkpoint_id=saved[step])
+    def load(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> Tensor:
+        """Restores the newest checkpoint, if there is one, and returns the loss of each step already taken."""
+        if not (saved := _saved(self.folder)):
+            return torch.zeros(0, device=self.ranks.device)
+        step, path = max(saved.items())
+        length = step if has_checksums(path) else self.settings["steps"]  # 0.1.0 kept room for the whole run
+        state = _state(model, optimizer, torch.zeros(length, device=self.ranks.device))
+        with _explained(f"cannot read the checkpoint {path}"):
+            dcp.load(state, checkpoint_id=path)
             model.load_state_dict(state["model"])
             set_optimizer_state_dict(model, optimizer, state["optimizer"])
-        return step
+        return state["losses"][:step]
 
 
 def _state(model: nn.Module, optimizer: torch.optim.Optimizer, losses: Tensor) -> dict[str, Any]:

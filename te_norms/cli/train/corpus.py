@@ -1,72 +1,102 @@
-"""The text, and its split into training and held-out batches."""
+"""The text, and what of the user's files is not in it."""
 
-import math
+import io
 import os
+import re
 import sysconfig
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
 from te_norms.cli import UsageError
-from te_norms.cli.train.settings import Size
 
 # The tests go too: some distributions ship them and some do not, and they would be most of the text.
 NOT_THE_LIBRARY = ("site-packages", "dist-packages", "test", "idle_test")
-HELD_OUT_ONE_IN = 20
+PATHS_SHOWN = 10
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
-def _files(folder: Path, skipped: Collection[str] = ()) -> Iterator[Path]:
-    """In an order that is the same on every rank, without hidden files and folders."""
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in skipped)
-        paths = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
-        yield from filter(Path.is_file, paths)
+class Corpus:
+    """Files in an order that is the same on every rank."""
+
+    def __init__(self) -> None:
+        self.notes: dict[str, list[str]] = {}  # the paths that each remark applies to
+        self._as_saved: list[bytes] = []
+        self._cleaned: list[bytes] = []
+
+    def text(self) -> bytes:
+        return b"\n".join(self._cleaned)
+
+    def text_as_saved(self) -> bytes:
+        """With any byte order marks and Windows line ends, as release 0.1.0 trained on it."""
+        return b"\n".join(self._as_saved)
+
+    def note_lines(self) -> list[str]:
+        return [f"{remark}: {_abridged(paths)}" for remark, paths in self.notes.items()]
+
+    def _note(self, remark: str, path: Path | str) -> None:
+        self.notes.setdefault(remark, []).append(str(path))
+
+    def _leave_out(self, cause: str, path: Path | str) -> None:
+        self._note(f"left out ({cause})", path)
+
+    def _is_wanted(self, path: Path) -> bool:
+        if path.name.startswith("."):
+            cause = "hidden"
+        elif path.is_symlink() and path.is_dir():
+            cause = "a link to a folder"
+        elif path.is_file() or path.is_dir():
+            return True
+        else:
+            cause = "not a regular file" if path.exists() else "a broken link"
+        self._leave_out(cause, path)
+        return False
+
+    def files_under(self, folder: Path, skipped: Collection[str] = ()) -> Iterator[Path]:
+        walk = os.walk(folder, onerror=lambda error: self._leave_out(str(error.strerror), error.filename))
+        for parent, folders, names in walk:
+            folders[:] = [
+                name for name in sorted(folders) if name not in skipped and self._is_wanted(Path(parent, name))
+            ]
+            yield from filter(self._is_wanted, (Path(parent, name) for name in sorted(names)))
+
+    def add(self, path: Path) -> None:
+        with path.open("rb") as file:
+            head = file.read(8192)
+            if b"\0" in head:
+                self._leave_out("NUL bytes: binary, or UTF-16 or UTF-32 text that must be saved as UTF-8", path)
+                return
+            saved = head + file.read()
+        # The model reads bytes, so those that are not UTF-8 can pass through.
+        text = io.TextIOWrapper(io.BytesIO(saved), "utf-8-sig", "surrogateescape").read()
+        cleaned = text.encode(errors="surrogateescape")
+        if saved:
+            self._as_saved.append(cleaned if cleaned == saved else saved)  # one copy, in the usual case
+        if cleaned:
+            self._cleaned.append(cleaned)
+        else:
+            self._leave_out("empty", path)
+        if _ESCAPED_BYTE.search(text):
+            self._note("not UTF-8, so used as raw bytes", path)
 
 
-def _text_of(path: Path) -> bytes:
-    """Nothing, for a binary file."""
-    with path.open("rb") as file:
-        head = file.read(8192)
-        return b"" if b"\0" in head else head + file.read()
+def _abridged(paths: list[str]) -> str:
+    rest = len(paths) - PATHS_SHOWN
+    return ", ".join(paths[:PATHS_SHOWN]) + (f" and {rest:,} more (--json lists them all)" if rest > 0 else "")
 
 
-def read_corpus(path: Path | None) -> bytes:
+def read_corpus(path: Path | None) -> Corpus:
     """A text file, the text files under a folder, or by default the source of Python's standard library."""
+    corpus, source = Corpus(), path or Path(sysconfig.get_path("stdlib"))
     if path is None:
-        path = Path(sysconfig.get_path("stdlib"))
-        files = [file for file in _files(path, NOT_THE_LIBRARY) if file.suffix == ".py"]
+        files = [file for file in corpus.files_under(source, NOT_THE_LIBRARY) if file.suffix == ".py"]
     elif not path.exists():
         raise UsageError(f"the corpus {path} does not exist")
     else:
-        files = list(_files(path)) if path.is_dir() else [path]
-    text = b"\n".join(filter(None, map(_text_of, files)))
-    if not text:
-        raise UsageError(f"the corpus {path} has no text: it is empty or binary")
-    return text
-
-
-def split(text: bytes, size: Size) -> tuple[Tensor, Tensor]:
-    """Training sequences, and held-out batches that are spread evenly over the text. They share no byte."""
-    length = size.context + 1  # the targets are the inputs, one byte on
-    passages = len(text) // (size.batch * length)
-    if passages < 2:
-        raise UsageError(
-            f"the corpus is too short: it has {len(text):,} bytes, and one batch to train on and one to hold out "
-            f"need {2 * size.batch * length:,}; give more text, or a smaller --batch or --context"
-        )
-    data = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-    data = data[: passages * size.batch * length].view(passages, size.batch, length)
-    count = min(max(passages // HELD_OUT_ONE_IN, 1), size.held_out_batches)
-    held_out = torch.zeros(passages, dtype=torch.bool)
-    held_out[(2 * torch.arange(count) + 1) * passages // (2 * count)] = True
-    return data[~held_out].flatten(0, 1), data[held_out]
-
-
-def batch_order(sequences: int, size: Size, seed: int) -> Tensor:
-    """The sequences of each step. None repeats until all have been seen."""
-    generator = torch.Generator().manual_seed(seed)
-    needed = size.steps * size.batch
-    passes = [torch.randperm(sequences, generator=generator) for _ in range(math.ceil(needed / sequences))]
-    return torch.cat(passes)[:needed].view(size.steps, size.batch)
+        files = list(corpus.files_under(path)) if path.is_dir() else [path]
+    for file in files:
+        corpus.add(file)
+    if not corpus._cleaned:
+        raise UsageError("; ".join([f"the corpus {source} has no text", *corpus.note_lines()]))
+    if path is None:
+        corpus.notes.clear()  # these files are not the user's
+    return corpus

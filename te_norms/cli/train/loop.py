@@ -5,11 +5,12 @@ import sys
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
 import te_norms as te
-from te_norms.cli.train.corpus import batch_order
+from te_norms.cli.train.batches import batch_order
 from te_norms.cli.train.meters import StepTimer, peak_memory
 from te_norms.cli.train.model import LanguageModel
 from te_norms.cli.train.ranks import Ranks
@@ -89,10 +90,10 @@ def train(job: Job, run: Run, checkpoints: "Checkpoints | None", line: int = 0) 
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     optimizer = torch.optim.AdamW(model.parameters(), size.lr, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
-    sequences, order = job.training.to(device), ranks.share(batch_order(len(job.training), size, run.seed))
-    losses = torch.zeros(size.steps, device=device)
+    losses = checkpoints.load(model, optimizer) if checkpoints else torch.zeros(0, device=device)
+    done = len(losses)
+    sequences, order = job.training.to(device), batch_order(len(job.training), size.batch, run.seed, ranks, done)
 
-    done = checkpoints.load(model, optimizer, losses) if checkpoints else 0
     steps = range(done, max(done, job.last_step))
     timer = StepTimer(steps, device)
     bar = tqdm(
@@ -101,14 +102,16 @@ def train(job: Job, run: Run, checkpoints: "Checkpoints | None", line: int = 0) 
     )  # fmt: skip
     for step in bar:
         timer.begin(step)
-        losses[step] = take_step(model, optimizer, sequences[order[step]], size.learning_rate(step))
+        if step == len(losses):  # room grows with the steps taken, since those planned may be far more
+            losses = F.pad(losses, (0, step + 1))
+        losses[step] = take_step(model, optimizer, sequences[next(order)], size.learning_rate(step))
         done = step + 1
         if done % STEPS_PER_REPORT == 0 and not bar.disable:
             bar.set_postfix(loss=f"{losses[done - STEPS_PER_REPORT : done].mean():.3f}", refresh=False)
         if checkpoints and (done == steps.stop or (job.save_every and done % job.save_every == 0)):
             with timer.paused():
-                checkpoints.save(done, model, optimizer, losses)
+                checkpoints.save(model, optimizer, losses[:done])
 
     rate, memory = timer.rate(size.tokens_per_step), peak_memory(device)
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    return Result(*run, parameters, held_out_loss(model, job), rate, memory, ranks.mean(losses)[:done].tolist())
+    return Result(*run, parameters, held_out_loss(model, job), rate, memory, ranks.mean(losses[:done]).tolist())
