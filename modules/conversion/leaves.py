@@ -8,6 +8,7 @@ from torch import Tensor
 from te_norms.modules.base import FP8Module, compute_dtype, is_under_autocast
 from te_norms.modules.block.layer import Layer
 from te_norms.modules.block.tensors import Inputs
+from te_norms.modules.conversion.fallback import is_ordinary, warn_of_unusual_tensor
 from te_norms.modules.conversion.families import LINEARS, NORMS, RMS_NORM, qualified_name
 from te_norms.modules.conversion.swap import Swapped
 from te_norms.modules.recipe_holder import HOLDERS
@@ -15,26 +16,10 @@ from te_norms.norms.functional import NormCall, layer_norm, normalize, rms_norm
 from te_norms.norms.stage import check_norm_arguments, sum_dtype_of
 from te_norms.quantization.order import Order, attached_to
 from te_norms.quantization.tensor import QuantizedTensor
-from te_norms.runtime.checks import FLOAT_DTYPES, check_eps, check_input
+from te_norms.runtime.checks import check_eps, check_input
 from te_norms.runtime.internals import has_kernel_for
 from te_norms.runtime.options import at_trace_time
 from te_norms.runtime.released import upgraded_module
-from te_norms.runtime.slow_paths import warn_once
-
-
-def is_ordinary(tensor: Tensor | None) -> bool:
-    """Whether the kernels can read it: not float64, nested, or a wrapper such as a tensor-parallel DTensor."""
-    return tensor is None or (
-        tensor.dtype in FLOAT_DTYPES and not tensor.is_nested and not hasattr(type(tensor), "__tensor_flatten__")
-    )
-
-
-@at_trace_time
-def _warn_of_stock_forward() -> None:
-    warn_once(
-        "a converted module met a tensor that is not a plain float32, bfloat16 or float16 one, "
-        "so it runs its original forward, without FP8"
-    )
 
 
 class ConvertedLinear(Swapped, FP8Module):
@@ -69,7 +54,7 @@ class ConvertedLinear(Swapped, FP8Module):
         elif is_ordinary(input) and is_ordinary(weight):
             x, quantized = input, self._ready_input(input)
         else:
-            _warn_of_stock_forward()
+            warn_of_unusual_tensor()
             return self._original.forward(self, input)
         layer = Layer(weight.T if self._transposed else weight, self.bias)
         return self._run(Inputs(x, (layer,)), quantized=quantized).output
@@ -113,7 +98,7 @@ class ConvertedNorm(Swapped):
     def forward(self, x: Tensor) -> Tensor:
         style, weight = self._style, self.weight
         if not (is_ordinary(x) and is_ordinary(weight)):
-            _warn_of_stock_forward()
+            warn_of_unusual_tensor()
             return self._original.forward(self, x)
         options: dict[str, Any] = {
             "normalized_shape": self.normalized_shape if self._from_torch else None,

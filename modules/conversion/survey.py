@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from te_norms.modules.base import FP8Module
+from te_norms.modules.conversion.contract import contract_of
 from te_norms.modules.conversion.families import (
     ACTIVATION_CLASSES,
     LAYERS,
@@ -15,17 +16,16 @@ from te_norms.modules.conversion.families import (
     Family,
     qualified_name,
 )
-from te_norms.modules.conversion.fusion import ConvertedMLP, LayerForward, base_layer, stock_attention_class
+from te_norms.modules.conversion.fusion import ConvertedMLP, base_layer, layer_forward_of, stock_attention_class
 from te_norms.modules.conversion.leaves import ConvertedLinear, ConvertedNorm
+from te_norms.modules.conversion.ownership import forward_owner, has_leftover_forward
 from te_norms.modules.conversion.report import CAST, FUSED, LEFT, SWAPPED, Entry
-from te_norms.modules.conversion.swap import Swapped, forward_owner, original_class
+from te_norms.modules.conversion.swap import Swapped, original_class
 from te_norms.runtime.checks import FLOAT_DTYPES
 
 # For each token, FP8 saves a time in proportion to in * out, and its casts cost one in proportion to in + out.
 # An H100's GEMM rates and bandwidth put the balance near this value of in * out / (in + out).
 _BREAK_EVEN = 600
-# What a layer's forward may name besides its children: the check of GPT-2's cross-attention.
-_STOCK_ONLY_NAMES = {"hasattr", "ValueError", "ln_cross_attn", "crossattention"}
 
 
 class Verdict(NamedTuple):
@@ -38,6 +38,10 @@ def _class_name(module: nn.Module) -> str:
     """The name to look up. FSDP puts a subclass with no forward of its own in front of a layer that it shards."""
     cls = original_class(module)
     return qualified_name(cls.__bases__[-1] if cls.__name__.startswith("FSDP") and len(cls.__bases__) == 2 else cls)
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or _class_name(module) in LINEARS
 
 
 def _obstacle(module: nn.Module) -> str | None:
@@ -54,16 +58,16 @@ def _obstacle(module: nn.Module) -> str | None:
     return None
 
 
-def _differs(module: nn.Module, children: set[str], other_names: set[str | None]) -> bool:
-    """Whether `module` has other children, or its forward uses other names, than its family's description."""
-    names = set(inspect.unwrap(original_class(module).forward).__code__.co_names)
-    return set(module._modules) != children or not children <= names <= children | other_names
+def _differs(mlp: nn.Module, children: set[str]) -> bool:
+    """Whether `mlp` has other children, or its forward uses other names, than its family's description."""
+    names = set(inspect.unwrap(original_class(mlp).forward).__code__.co_names)
+    return set(mlp._modules) != children or names != children
 
 
 def _mlp_verdict(mlp: nn.Module, family: Family) -> Verdict:
     if obstacle := _obstacle(mlp):
         return Verdict(LEFT, obstacle)
-    if _differs(mlp, family.mlp_children(), set()):
+    if _differs(mlp, family.mlp_children()):
         return Verdict(LEFT, f"it is not built like the {family.mlp_class} that te_norms knows")
     activation = getattr(mlp, family.activation)
     if qualified_name(type(activation)) not in ACTIVATION_CLASSES:
@@ -72,11 +76,12 @@ def _mlp_verdict(mlp: nn.Module, family: Family) -> Verdict:
 
 
 def _layer_verdict(layer: nn.Module, family: Family) -> Verdict:
-    if not isinstance(vars(layer).get("forward"), LayerForward):
-        if "forward" in vars(layer) or inspect.unwrap(type(layer).forward).__module__ != family.module:
+    if layer_forward_of(layer) is None:
+        replaced = "forward" in vars(layer) and not has_leftover_forward(layer)
+        if replaced or inspect.unwrap(type(layer).forward).__module__ != family.module:
             return Verdict(LEFT, f"{forward_owner(layer)} owns its forward")
-        if _differs(layer, family.layer_children(), {family.parallel_flag, *_STOCK_ONLY_NAMES}):
-            return Verdict(LEFT, f"it is not built like the {family.layer_class} that te_norms knows")
+    if set(layer._modules) != family.layer_children() or contract_of(type(layer), family) is None:
+        return Verdict(LEFT, f"it is not built like the {family.layer_class} that te_norms knows")
     return Verdict(FUSED, "the residual stream passes through its norms", family)
 
 
@@ -95,7 +100,7 @@ def _own_verdict(module: nn.Module) -> Verdict | None:
         return Verdict(SWAPPED, "one kernel, high-precision output", ConvertedNorm)
     if isinstance(module, FP8Module):
         return Verdict(LEFT, "already a te_norms module; it takes the recipe")
-    if isinstance(module, nn.Linear) or "RMSNorm" in type(module).__name__ or "LayerNorm" in type(module).__name__:
+    if is_linear(module) or "RMSNorm" in type(module).__name__ or "LayerNorm" in type(module).__name__:
         return Verdict(LEFT, f"{name.partition('.')[0]} defines its class, and it may compute something else")
     return None
 

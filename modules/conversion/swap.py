@@ -2,13 +2,18 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from torch import nn
 
+from te_norms.modules.conversion.fallback import falls_back_for_transform
+
+SWAPPED_FORWARDS: set[Callable[..., Any]] = set()
+
 
 class Swapped(nn.Module):
-    """The base of the mixins that are put in front of a module's own class."""
+    """The base of the mixins that are put in front of a module's own class. A mixin's `forward` takes one argument."""
 
     _name_prefix: ClassVar[str] = "Fused"
     _mixin: ClassVar[type["Swapped"]]
@@ -25,11 +30,45 @@ class Swapped(nn.Module):
         # Pickle cannot find a generated class by its name.
         return _blank, (self._mixin, self._original), self.__getstate__()
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        raise NotImplementedError("torch.jit.script cannot compile a converted model: call te_norms.revert on it first")
+
+
+def _swapped_forward(mixin: Any, original: Any) -> Callable[..., Any]:
+    """The mixin's forward, behind the original's signature. Version 1 took the mixin's keyword, so that works too."""
+    converted, signature = mixin.forward, inspect.signature(original.forward)
+    _, keyword, *_ = signature.parameters
+    _, released_keyword = inspect.signature(converted).parameters
+
+    def forward(self: Any, x: Any = None, **others: Any) -> Any:
+        if x is None:
+            if released_keyword not in others:
+                return original.forward(self, **others)  # raises its own TypeError, as does the next call
+            x = others.pop(released_keyword)
+        if isinstance(others, dict) and others:  # torch.fx passes a proxy
+            return original.forward(self, x, **others)
+        # A wrapper may still hold this function once the module is reverted.
+        if not isinstance(self, mixin) or falls_back_for_transform(x):
+            return original.forward(self, x)
+        return converted(self, x)
+
+    # Python and torch.fx read the keyword from the code, and Dynamo counts recompiles for each code object.
+    forward.__code__ = forward.__code__.replace(co_varnames=("self", keyword, "others"))
+    forward.__qualname__, forward.__doc__ = original.forward.__qualname__, original.forward.__doc__
+    # Not `__wrapped__`: accelerate's `unwrap_model` would follow that, and install the original.
+    forward.__signature__ = signature  # type: ignore[attr-defined]
+    SWAPPED_FORWARDS.add(forward)
+    return forward
+
 
 @functools.cache
 def _swapped_class(mixin: Any, original: type) -> Any:
+    members: dict[str, Any] = {"_mixin": mixin, "_original": original}
+    if "forward" in vars(mixin):
+        members |= {"forward": _swapped_forward(mixin, original), "__module__": mixin.__module__}
+    else:
+        members["__module__"] = original.__module__  # torch.fx cannot trace torch's own forward, and knows it by this
     # The name keeps the original's, since transformers finds norms by theirs.
-    members = {"_mixin": mixin, "_original": original, "__module__": mixin.__module__}
     return type(mixin._name_prefix + original.__name__, (mixin, original), members)
 
 
@@ -45,8 +84,8 @@ def swap(module: Any, mixin: type) -> None:
 
 
 def can_unswap(module: Any) -> bool:
-    """False once another library has built on the swapped class or its forward."""
-    return type(module) is _swapped_class(module._mixin, module._original) and "_old_forward" not in vars(module)
+    """False once another library has built on the swapped class."""
+    return type(module) is _swapped_class(module._mixin, module._original)
 
 
 def unswap(module: Any) -> None:
@@ -58,16 +97,3 @@ def unswap(module: Any) -> None:
 
 def original_class(module: nn.Module) -> type[nn.Module]:
     return module._original if isinstance(module, Swapped) else type(module)
-
-
-def forward_owner(module: nn.Module) -> str | None:
-    """The package that has replaced the forward of `module`, or of its class, if one has."""
-    cls = original_class(module)
-    if "forward" in vars(module):
-        forward = vars(module)["forward"]
-        forward = getattr(forward, "func", forward)
-    else:
-        forward = inspect.unwrap(cls.forward)
-        if getattr(forward, "__module__", None) == cls.__module__:
-            return None
-    return str(getattr(forward, "__module__", "other code")).partition(".")[0]

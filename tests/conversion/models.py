@@ -27,12 +27,13 @@ FAMILIES = {
     "gpt_neox_sequential": ("gpt_neox", _NEOX | {"use_parallel_residual": False}),
 }
 UNKNOWN = {"phi3": ("phi3", _NEOX), "opt": ("opt", _NEOX | {"ffn_dim": 80, "word_embed_proj_dim": 48})}
+UNCONVERTIBLE = {"falcon": ("falcon", {"hidden_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2})}
 
 
 def tiny(family, device="cpu", dtype=torch.float32, **changes):
     """The same model at every call. Norm weights and biases are random, so that a mistake with one shows."""
     transformers = pytest.importorskip("transformers")
-    kind, sizes = (FAMILIES | UNKNOWN)[family]
+    kind, sizes = (FAMILIES | UNKNOWN | UNCONVERTIBLE)[family]
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(kind, **tokens | sizes | changes)
     torch.manual_seed(0)

@@ -90,6 +90,7 @@ def test_a_norm_keeps_its_epsilon_and_its_output_dtype(norm_class, autocast, def
         (lambda name, module: getattr(module, "in_features", 0) == 40, {"block.down"}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:no linear layer")
 def test_skip(skip, skipped):
     model = network()
     te.convert(model)  # a second call replaces the choices of the first
@@ -146,7 +147,8 @@ def test_only_modules_are_taken(function):
 
 
 def test_float64_is_left_alone_or_falls_back_with_a_warning():
-    assert te.convert(network().double())["block.up"].reason == "its parameters are torch.float64"
+    with pytest.warns(te.SlowPathWarning, match="no linear layer"):
+        assert te.convert(network().double())["block.up"].reason == "its parameters are torch.float64"
     model, x = network(), torch.randn(3, 5, 24, dtype=torch.float64)
     te.convert(model)
     warn_once.cache_clear()

@@ -1,0 +1,48 @@
+"""When a converted module runs its original forward."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Proxy
+
+from te_norms.runtime.checks import FLOAT_DTYPES
+from te_norms.runtime.internals import in_dual_level
+from te_norms.runtime.options import at_trace_time
+from te_norms.runtime.slow_paths import warn_once
+from te_norms.runtime.transforms import unsupported_transform
+
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """Whether the kernels can read it: not float64, nested, sparse, or a wrapper such as a tensor-parallel DTensor."""
+    cls = type(tensor)
+    if cls not in _PLAIN_TYPES and (not isinstance(tensor, Tensor) or hasattr(cls, "__tensor_flatten__")):
+        return tensor is None
+    return tensor.dtype in FLOAT_DTYPES and not tensor.is_nested and tensor.layout == torch.strided
+
+
+@at_trace_time
+def warn_of_unusual_tensor() -> None:
+    warn_once(
+        "a converted module met a tensor that is not a plain float32, bfloat16 or float16 one, "
+        "so it runs its original forward, without FP8"
+    )
+
+
+@at_trace_time
+def _warn_of_transform(transform: str) -> None:
+    warn_once(f"under {transform}, a converted module runs its original forward, without FP8")
+
+
+def falls_back_for_transform(x: Any) -> bool:
+    """Whether a call on `x` is under a transform or a tracer that the kernels cannot serve. If so, it warns."""
+    transform = "torch.fx's symbolic tracing" if isinstance(x, Proxy) else unsupported_transform(())
+    if transform is None:
+        if not in_dual_level():
+            return False
+        # Even with no tangent here: the layer that would read this module's FP8 may have one on its weight.
+        transform = "forward-mode differentiation"
+    _warn_of_transform(transform)
+    return True

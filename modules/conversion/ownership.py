@@ -1,0 +1,46 @@
+"""Whose forward a module runs. Libraries replace one by setting an attribute, which hides that of the class."""
+
+import inspect
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from te_norms.modules.conversion.swap import SWAPPED_FORWARDS, Swapped, original_class
+
+HOOKED_FORWARD = "_old_forward"  # what accelerate's hook calls
+WRAPPED_FORWARDS = (HOOKED_FORWARD, "_original_forward")  # and what its mixed precision wraps
+
+
+def is_swapped_forward(forward: Any) -> bool:
+    return isinstance(forward, MethodType) and forward.__func__ in SWAPPED_FORWARDS
+
+
+def has_leftover_forward(module: nn.Module) -> bool:
+    """Whether its `forward` attribute is only its own method, as accelerate and transformers leave after unwrapping."""
+    forward = module.__dict__.get("forward")
+    if not isinstance(forward, MethodType) or forward.__self__ is not module:
+        return False
+    # FSDP's subclass may have a forward of its own. On a swapped module, the original's would be a replacement.
+    classes = (type(module),) if isinstance(module, Swapped) else type(module).__mro__
+    return any([forward.__func__ is getattr(cls, "forward", None) for cls in classes]) or is_swapped_forward(forward)
+
+
+def drop_leftover_forward(module: nn.Module) -> None:
+    if has_leftover_forward(module):
+        del module.__dict__["forward"]
+
+
+def forward_owner(module: nn.Module) -> str | None:
+    """The package that has replaced the forward of `module`, or of its class, if one has."""
+    cls, attributes = original_class(module), vars(module)
+    wraps_ours = isinstance(module, Swapped) and any(is_swapped_forward(attributes.get(n)) for n in WRAPPED_FORWARDS)
+    if "forward" in attributes and not wraps_ours and not has_leftover_forward(module):
+        if any(name in attributes for name in WRAPPED_FORWARDS):
+            return "accelerate"  # its wrappers take on the name of what they wrap
+        forward = getattr(attributes["forward"], "func", attributes["forward"])
+    else:
+        forward = inspect.unwrap(cls.forward)
+        if getattr(forward, "__module__", None) == cls.__module__:
+            return None
+    return str(getattr(forward, "__module__", "other code")).partition(".")[0]
