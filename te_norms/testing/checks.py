@@ -6,12 +6,15 @@ import torch
 from hypothesis import strategies as st
 from torch import Tensor
 
+from te_norms.norms.stage import CASTING_MODES
 from te_norms.quantization.quantizers import Quantizer, order_for
+from te_norms.runtime.checks import check_choice
 from te_norms.runtime.device import default_device
 from te_norms.runtime.shapes import as_matrix
 from te_norms.testing import oracle, strategies
+from te_norms.testing.casting_modes import RoundedNormReference
 from te_norms.testing.compare import assert_quantized_match
-from te_norms.testing.float64 import INPUT_LIMIT, PARAMETER_LIMIT, NormReference
+from te_norms.testing.float64 import INPUT_LIMIT, PARAMETER_LIMIT
 from te_norms.testing.memory import PACKED, Layout
 from te_norms.testing.runner import Trial, run_trials
 from te_norms.testing.strategies import Strategy
@@ -62,6 +65,9 @@ def check_norm(
     *,
     centered: bool = False,
     eps: float = 1e-5,
+    casting_mode: str = "fp32",
+    weight_offset: float = 0.0,
+    fp32_sums: bool = True,
     backward: bool = True,
     device: torch.device | str | None = None,
     shapes: Strategy[tuple[int, ...]] = _MATRICES,
@@ -72,16 +78,20 @@ def check_norm(
 ) -> int:
     """`function(x, weight)` is an RMSNorm; or, if `centered`, `function(x, weight, bias)` is a LayerNorm.
 
-    Its result and, with `backward`, its gradients must be what fp32 arithmetic and one final rounding can give. It
-    must also write outside no tensor that it allocates, and leave its inputs alone. Returns the number of examples.
+    Its result and, with `backward`, its gradients must be what fp32 arithmetic and one final rounding can give, with
+    any earlier roundings that `casting_mode` allows. `fp32_sums=False` also lets the parameters' gradients be summed in
+    their own dtype. It must write outside no tensor that it allocates, and leave its inputs alone. Returns the number
+    of examples.
     """
+    check_choice("casting_mode", casting_mode, tuple(CASTING_MODES))
 
     def check(trial: Trial) -> None:
         shape, dtype = trial.draw("shape", shapes), trial.draw("dtype", dtypes)
         names = ("x", "weight", "bias")[: 2 + centered]
         x = trial.tensor("x", shape, dtype, INPUT_LIMIT, layouts=layouts)
         vectors = [trial.tensor(name, shape[-1:], dtype, PARAMETER_LIMIT, layouts=layouts) for name in names[1:]]
-        exact = NormReference(as_matrix(x), vectors[0], vectors[1] if centered else None, eps, centered)
+        gain, bias = vectors[0].float() + weight_offset, vectors[1] if centered else None
+        exact = RoundedNormReference(as_matrix(x), gain, bias, eps, centered, casting_mode, fp32_sums)
         leaves = [leaf.requires_grad_(backward) for leaf in (x, *vectors)]
         y = function(*leaves)
         trial.memory.verify()

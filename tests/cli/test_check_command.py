@@ -15,6 +15,11 @@ def test_it_counts_the_examples(capsys):
     assert summaries and all("1 of 1 cases passed with 2 examples, 0 failed" in line for line in summaries)
 
 
+@pytest.mark.filterwarnings("error::hypothesis.errors.HypothesisDeprecationWarning")
+def test_no_property_uses_hypothesis_in_a_deprecated_way():
+    assert main(["check", "--backend", "torch", "--only=-0", "--examples", "1"]) == 0
+
+
 def test_a_failure_prints_a_small_example_and_how_to_repeat_it(capsys, monkeypatch):
     to_fp8 = reference.to_fp8
     monkeypatch.setattr(reference, "to_fp8", lambda x, scale, dtype: to_fp8(x, scale * 0.5, dtype))

@@ -1,5 +1,6 @@
 """`te_norms.testing` accepts what is right, and says what is wrong with the rest."""
 
+import functools
 import subprocess
 import sys
 
@@ -104,6 +105,62 @@ def test_check_norm():
         testing.check_norm(lambda x, weight: rms_norm(x, weight, torch.detach), **ON_CPU)
     with pytest.raises(AssertionError, match="y: "):
         testing.check_norm(lambda x, weight: rms_norm(x, weight, torch.Tensor.bfloat16), **ON_CPU)
+
+
+IN_BF16 = ON_CPU | {"dtypes": st.just(torch.bfloat16)}
+
+
+def from_transformers(family):
+    modeling = pytest.importorskip(f"transformers.models.{family.lower()}.modeling_{family.lower()}")
+    norm = getattr(modeling, f"{family}RMSNorm")
+    return lambda x, weight: torch.func.functional_call(norm(len(weight), 1e-5), {"weight": weight}, x)
+
+
+def test_check_norm_accepts_llamas_and_gemmas_norms_in_their_modes():
+    llama, gemma = from_transformers("Llama"), from_transformers("Gemma")
+    assert testing.check_norm(llama, casting_mode="llama", **ON_CPU) == 15
+    assert testing.check_norm(gemma, casting_mode="gemma", weight_offset=1.0, **ON_CPU) == 15
+    with pytest.raises(AssertionError, match="too far from float64"):
+        testing.check_norm(llama, **IN_BF16)
+
+
+def test_check_norm_accepts_torchs_layer_norm_with_its_roundings():
+    """On the CPU it saves its statistics, and sums its parameters' gradients, in the parameters' dtype."""
+
+    def layer_norm(x, weight, bias):
+        return F.layer_norm(x, weight.shape, weight, bias)
+
+    check = functools.partial(testing.check_norm, layer_norm, centered=True, casting_mode="none")
+    assert check(shapes=st.just((1, 2)), **IN_BF16) == check(fp32_sums=False, **ON_CPU) == 15
+
+
+@pytest.mark.parametrize("mode", ["llama", "none"])
+def test_a_casting_mode_allows_its_own_roundings_and_no_fault(mode):
+    def norm(x, weight, bias):
+        return te.layer_norm(x, weight, bias, casting_mode=mode)
+
+    def with_gradient_off(index):
+        def faulty(*leaves):
+            leaves = [leaf.view_as(leaf) for leaf in leaves]
+            leaves[index].register_hook(lambda gradient: gradient * 1.06)
+            return norm(*leaves)
+
+        return faulty
+
+    check = functools.partial(testing.check_norm, centered=True, casting_mode=mode, **IN_BF16)
+    assert check(norm) == 15
+    for index, name in enumerate(("x", "weight", "bias")):
+        with pytest.raises(AssertionError, match=f"the gradient of {name}"):
+            check(with_gradient_off(index))
+    with pytest.raises(AssertionError, match="y: "):
+        check(lambda *leaves: norm(*leaves) * 1.06, backward=False)
+    with pytest.raises(AssertionError, match="too far from float64"):
+        check(norm, casting_mode={"llama": "fp32", "none": "llama"}[mode])
+
+
+def test_check_norm_refuses_an_unknown_casting_mode():
+    with pytest.raises(ValueError, match="casting_mode must be one of"):
+        testing.check_norm(te.rms_norm, casting_mode="Llama")
 
 
 @given(testing.tensors(finite=False), testing.quantizers())
