@@ -142,6 +142,20 @@ FAULTS = (
         "torch and delayed_scaling",
     ),
     Fault(
+        "scales that wait for the model's hook",
+        "quantization/cohort.py",
+        "if _is_overdue(state, cohort, rule, group, purpose):",
+        "if False:",
+        "torch and delayed_scaling",
+    ),
+    Fault(
+        "an evaluation that trusts stale scales",
+        "quantization/store.py",
+        "tl.where((-given <= scale * FIT_MOST) & ",
+        "tl.where(",
+        "kernels and delayed_scaling",
+    ),
+    Fault(
         "a launch-cache key without alignment",
         "te_norms/runtime/launch.py",
         "pointer_to(argument.dtype, not address % 16)",

@@ -18,6 +18,10 @@ from te_norms.quantization.outputs import Outputs
 from te_norms.quantization.tensor import QuantizedTensor
 from te_norms.runtime.internals import any_autocast_enabled
 from te_norms.runtime.released import upgraded_module
+from te_norms.runtime.transforms import refuse_transforms
+
+# The module's parameters and communication were set up for these, so another value could not take effect.
+_FIXED_AT_CONSTRUCTION = frozenset(("parallel_mode", "set_parallel_mode", "sequence_parallel", "delay_wgrad_compute"))
 
 
 def is_under_autocast(x: Tensor) -> bool:
@@ -53,7 +57,15 @@ class FP8Module(RecipeHolder, Shardable):
         self._gated = structure.activation is not None and structure.activation.gated
         self._structure = structure
 
+    def _refuse_change(self, name: str, value: Any) -> None:
+        present = self._deferred is not None if name == "delay_wgrad_compute" else getattr(self, name, None)
+        # On one device the parallel options mean nothing, whatever their values.
+        if (value or None) != (present or None) and (name == "delay_wgrad_compute" or self.tp_size > 1):
+            raise AttributeError(f"{name} cannot change after construction: build another {type(self).__name__}")
+
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED_AT_CONSTRUCTION and "_structure" in self.__dict__:
+            self._refuse_change(name, value)
         if (name not in self._structure_fields and name != "_parallel") or "_structure" not in self.__dict__:
             super().__setattr__(name, value)
             return
@@ -96,6 +108,7 @@ class FP8Module(RecipeHolder, Shardable):
     ) -> Results:
         """A block without a norm may have a `quantized` input, whose anchor is `inputs.x`. A `structure` replaces the
         module's own."""
+        refuse_transforms(inputs)
         parallel, late_bias = self._parallel, None
         if is_first_microbatch is not None or fp8_output or self._deferred is not None:
             self._check_options(is_first_microbatch, fp8_output)

@@ -1,17 +1,23 @@
-"""`set_recipe` and `update_scales`: a recipe that belongs to a model, with no context to enter."""
+"""A recipe that belongs to a model, with no context to enter; and the delayed scales of a whole model."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from te_norms.modules.base import FP8Module
+from te_norms.modules.state_dict import KEY
 from te_norms.quantization.autocast import HIGH_PRECISION, Settings, starts_step
+from te_norms.quantization.checkpoint_format import pack
+from te_norms.quantization.cohort import Cohort
 from te_norms.quantization.delayed import ScalingState
 from te_norms.quantization.delayed_ops import group_key, scales_of, start_step, update_now
-from te_norms.quantization.delayed_update import update_after_backward, update_all
+from te_norms.quantization.delayed_update import update_all
 from te_norms.quantization.recipes import Recipe, as_recipe
 from te_norms.runtime.internals import forward_pre_hooks
+
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def fp8_modules(model: nn.Module) -> list[FP8Module]:
@@ -21,17 +27,26 @@ def fp8_modules(model: nn.Module) -> list[FP8Module]:
 
 
 class _UpdateBeforeForward:
-    def __init__(self, states: list[ScalingState], settings: Settings) -> None:
-        self.states, self.settings = states, settings
+    """Starts the step on every rank, and ahead of any graph. The modules do so themselves if it is gone around."""
 
-    def __call__(self, _module: nn.Module, _args: Any) -> None:
-        recipe, group = self.settings.recipe, self.settings.group
-        if recipe is None or not starts_step():
+    def __init__(self, states: list[ScalingState], settings: Settings) -> None:
+        self.cohort, self.settings = Cohort(states), settings
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"states": self.cohort.states, "settings": self.settings}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _UpdateBeforeForward.__init__(self, **state)
+
+    def __call__(self, module: nn.Module, _args: Any) -> None:
+        recipe, group, states = self.settings.recipe, self.settings.group, self.cohort.states
+        if recipe is None or recipe._rule is None or not states or not starts_step():
+            return
+        if getattr(module, "_is_replica", False):  # DataParallel's run side by side, after their step has begun
             return
         if not torch.compiler.is_compiling():
-            if any(state.allocated for state in self.states):
-                update_after_backward(self.states, recipe._rule, group)
-        elif scales := scales_of(self.states):
+            self.cohort.start_step(recipe._rule, group)
+        elif scales := scales_of(states):
             start_step(scales, recipe._rule_key, group_key(group), torch.is_grad_enabled())
 
 
@@ -51,7 +66,7 @@ def _add_update_hook(model: nn.Module, settings: Settings) -> None:
 def set_recipe(model: nn.Module, recipe: Recipe | str | None, *, amax_reduction_group: Any = None) -> None:
     """Binds `recipe` to every te_norms module in `model`; `None` restores high precision. An enclosing `autocast` wins.
 
-    Delayed scales are then updated before each forward of `model` that follows a backward. Any other recipe drops them.
+    Delayed scales then move as each training forward that follows a backward starts. Any other recipe drops them.
     """
     settings = HIGH_PRECISION if recipe is None else Settings(as_recipe(recipe), True, False, amax_reduction_group)
     modules = fp8_modules(model)
@@ -74,3 +89,30 @@ def update_scales(model: nn.Module) -> None:
         update_all(states)
     else:
         update_now(scales_of(states))
+
+
+def _by_state_key(model: nn.Module) -> dict[str, FP8Module]:
+    """Without the levels that wrappers add to a name, so that a state loads whether or not those are there."""
+    modules, keys = set(fp8_modules(model)), {}
+    while isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        model = model.module
+    for name, module in model.named_modules():
+        if module in modules:
+            keys[".".join([part for part in (*name.split("."), KEY) if part and part not in _WRAPPERS])] = module
+    return keys
+
+
+def scaling_state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """The delayed-scaling state of `model` alone, which a converted model leaves out of its `state_dict`."""
+    states = {key: module._scaling for key, module in _by_state_key(model).items()}
+    return {key: pack(state) for key, state in states.items() if state.allocated and state.in_use}
+
+
+def load_scaling_state_dict(model: nn.Module, state_dict: Mapping[str, Tensor]) -> None:
+    """Restores what `scaling_state_dict` gave. Call it after loading the weights, which starts the scales afresh."""
+    modules = _by_state_key(model)
+    if unknown := sorted(state_dict.keys() - modules.keys()):
+        raise ValueError(f"the model has no te_norms module for {len(unknown)} scaling states, such as {unknown[0]!r}")
+    states = [module._checked(state_dict.get(key), key) for key, module in modules.items()]  # before any has changed
+    for module, state in zip(modules.values(), states, strict=True):
+        module._install(state)

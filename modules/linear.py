@@ -233,7 +233,7 @@ class LayerNormLinear(NormLed, _OneLayer):
         added inside the norm's backward kernel.
         """
         layer, bias = self._layer()
-        inputs = Inputs(self._dense(inp), (layer,), residual, self.layer_norm_weight, self.layer_norm_bias)
+        inputs = self._inputs(inp, (layer,), residual)
         results = self._run(
             inputs, is_first_microbatch, return_input=return_residual, fp8_output=fp8_output, fp8_grad=fp8_grad
         )

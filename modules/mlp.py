@@ -10,7 +10,6 @@ from te_norms.activations.types import activation_named
 from te_norms.modules import parameters
 from te_norms.modules.block.layer import Layer
 from te_norms.modules.block.plan import Structure
-from te_norms.modules.block.tensors import Inputs
 from te_norms.modules.norm_led import NormLed
 from te_norms.modules.parallel.sharding import share_of
 from te_norms.modules.parameters import Device, InitMethod
@@ -79,7 +78,7 @@ class LayerNormMLP(NormLed):
         check_size("hidden_size", hidden_size)
         check_size("ffn_hidden_size", ffn_hidden_size)
         self.hidden_size, self.ffn_hidden_size, self.use_bias = hidden_size, ffn_hidden_size, bias
-        self.activation, self.activation_params = activation, activation_params
+        self.activation, self.activation_params = activation, activation_params and dict(activation_params)
         self.init_method, self.output_layer_init_method = init_method, output_layer_init_method
         self.checkpoint, self.save_fc1_output_in_fp8 = checkpoint, save_fc1_output_in_fp8
         self.return_bias, self.get_rng_state_tracker, self.name = return_bias, get_rng_state_tracker, name
@@ -132,9 +131,11 @@ class LayerNormMLP(NormLed):
         return_residual: bool = False,
     ) -> Any:
         """Takes and returns what `LayerNormLinear.forward` does."""
+        if self.activation_params and not torch.compiler.is_compiling():
+            self._refresh_structure()  # its items may have been assigned
         bias1, bias2 = (self.fc1_bias, self.fc2_bias) if self.use_bias else (None, None)
         layers = Layer(self.fc1_weight, bias1), Layer(self.fc2_weight, None if self.return_bias else bias2)
-        inputs = Inputs(self._dense(inp), layers, residual, self.layer_norm_weight, self.layer_norm_bias)
+        inputs = self._inputs(inp, layers, residual)
         return self._in_order(self._run(inputs, is_first_microbatch, return_input=return_residual), bias2)
 
     def extra_repr(self) -> str:

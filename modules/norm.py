@@ -78,6 +78,19 @@ class _Norm(nn.Module):
         self._mark_parameters()
         self.reset_parameters(parameters.on_meta(self))
 
+    @property
+    def sm_margin(self) -> int:
+        return self._sm_margin
+
+    @sm_margin.setter
+    def sm_margin(self, sm_margin: int | Mapping[str, int]) -> None:
+        self._sm_margin = _backward_margin(sm_margin)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "sequence_parallel":
+            self._mark_parameters()
+
     def reset_parameters(self, defer_init: bool = False) -> None:
         """Also gives memory to parameters that were built on the meta device. `defer_init=True` does nothing."""
         if defer_init:

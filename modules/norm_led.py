@@ -6,15 +6,21 @@ from torch import Tensor
 
 from te_norms.modules import parameters
 from te_norms.modules.base import FP8Module
+from te_norms.modules.block.layer import Layer
 from te_norms.modules.block.plan import Structure
-from te_norms.modules.block.tensors import Results
+from te_norms.modules.block.tensors import Inputs, Results
 from te_norms.norms.types import NormOptions
 from te_norms.quantization.tensor import QuantizedTensor
-from te_norms.runtime.checks import check_eps
+from te_norms.runtime.checks import check_choice, check_eps
 
 
 class NormLed(FP8Module):
-    _structure_fields: ClassVar[tuple[str, ...]] = ("eps", "zero_centered_gamma", "return_layernorm_output")
+    _structure_fields: ClassVar[tuple[str, ...]] = (
+        "eps",
+        "normalization",
+        "zero_centered_gamma",
+        "return_layernorm_output",
+    )
     layer_norm_weight: Tensor
     layer_norm_bias: Tensor | None
     return_bias: bool
@@ -38,15 +44,17 @@ class NormLed(FP8Module):
 
     def _describe(self) -> Structure:
         check_eps(self.eps)
+        check_choice("normalization", self.normalization, ("LayerNorm", "RMSNorm"))
         norm = NormOptions(self.normalization == "LayerNorm", float(self.eps), float(self.zero_centered_gamma))
         return Structure(norm, return_norm_output=self.return_layernorm_output)
 
     def reset_layer_norm_parameters(self) -> None:
         parameters.reset_norm(self.layer_norm_weight, self.layer_norm_bias, self.zero_centered_gamma)
 
-    @staticmethod
-    def _dense(inp: Tensor | QuantizedTensor) -> Tensor:
-        return inp.dequantize() if isinstance(inp, QuantizedTensor) else inp
+    def _inputs(self, inp: Tensor | QuantizedTensor, layers: tuple[Layer, ...], residual: Tensor | None) -> Inputs:
+        x = inp.dequantize() if isinstance(inp, QuantizedTensor) else inp
+        bias = self.layer_norm_bias if self.normalization == "LayerNorm" else None
+        return Inputs(x, layers, residual, self.layer_norm_weight, bias)
 
     def _in_order(self, results: Results, bias: Tensor | None) -> Any:
         out, norm_output, stream = results

@@ -10,8 +10,9 @@ from te_norms.gemm.routes import padding_for
 from te_norms.gemm.stage import operand_specs
 from te_norms.modules.block.weight_cache import WeightCache
 from te_norms.modules.state_dict import ScalingStateInDict
-from te_norms.quantization.autocast import CONTEXT, HIGH_PRECISION, Settings, resolve
-from te_norms.quantization.delayed import Scaling, ScalingState, TracedScaling
+from te_norms.quantization.autocast import HIGH_PRECISION, THREAD, Settings, enclosing_settings, is_training, resolve
+from te_norms.quantization.cohort import Purpose, begin_call, leave_cohort
+from te_norms.quantization.delayed import Scaling, ScalingState, TracedScaling, without_history
 from te_norms.quantization.delayed_ops import group_key, read_scales
 from te_norms.quantization.order import NO_CAST, Order
 from te_norms.quantization.outputs import Outputs
@@ -19,6 +20,7 @@ from te_norms.quantization.recall import ForwardMemory
 from te_norms.quantization.scheme import RULES, DelayedRule, Scheme
 from te_norms.quantization.slots import Slot
 from te_norms.quantization.spec import Spec
+from te_norms.runtime.changes import Snapshot
 from te_norms.runtime.device import Capabilities, capabilities
 from te_norms.runtime.internals import dispatch_mode_count
 from te_norms.runtime.options import at_trace_time, constants
@@ -76,18 +78,40 @@ def _warn_of_no_cache(where: str) -> None:
     warn_once(f"is_first_microbatch keeps no FP8 weights under {where}: they are cast again for each microbatch")
 
 
+def _is_unchanged(module: "weakref.ref[RecipeHolder]", snapshot: Snapshot) -> bool:
+    holder = module()
+    return holder is not None and holder._snapshot() == snapshot
+
+
 class RecipeHolder(ScalingStateInDict):
+    _is_replica = False  # DataParallel sets it on the shallow copies that it runs, each in a thread of its own
+
     def _start_scaling(self, gemms: int) -> None:
         self._bound = HIGH_PRECISION
         self._memory: ForwardMemory[Settings] = ForwardMemory()
         self._weight_cache = WeightCache()
         self._scaling = ScalingState(gemms)
+        self._enroll()
+
+    def _enroll(self) -> None:
+        self._scaling.sign([tuple(parameter.shape) for parameter in self.parameters(recurse=False)])
         HOLDERS.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._scaling.group = self._bound.group
-        HOLDERS.add(self)
+        self._enroll()
+
+    def _replicate_for_data_parallel(self) -> Any:
+        """Runs in the caller's thread, whose recipe the replica takes along."""
+        replica, settings = super()._replicate_for_data_parallel(), self._settings()
+        self._precision(self._device())
+        vars(replica).update(_bound=settings, _memory=ForwardMemory(), _weight_cache=WeightCache())
+        return replica
+
+    def _snapshot(self) -> Snapshot:
+        """Of all that the weights are made from."""
+        return Snapshot((*self.parameters(), *self.buffers()))
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         result = super()._apply(*args, **kwargs)
@@ -100,12 +124,13 @@ class RecipeHolder(ScalingStateInDict):
         self._weight_cache.clear()
 
     def _bind(self, settings: Settings) -> None:
-        self._bound = settings
         rule = settings.recipe._rule if settings.recipe else None
+        leave_cohort(self._scaling)
         if rule is None:
             self._scaling.release()
         else:
-            self._scaling_for(settings, rule, self._device())
+            self._scaling.use(rule, settings.group, self._device())
+        self._bound = settings
 
     def _saves_scaling_state(self) -> bool:
         recipe = self._bound.recipe
@@ -113,9 +138,9 @@ class RecipeHolder(ScalingStateInDict):
         return super()._saves_scaling_state() and not only_loaded
 
     def _settings(self) -> Settings:
-        if not torch.compiler.is_compiling() and CONTEXT.traced is None:
+        if not torch.compiler.is_compiling() and THREAD.context.traced is None:
             return resolve(self._memory, self._bound)
-        settings = CONTEXT.settings
+        settings = enclosing_settings()
         return self._bound if settings is None else settings
 
     def _scheme(self) -> Scheme | None:
@@ -123,18 +148,18 @@ class RecipeHolder(ScalingStateInDict):
         settings = self._settings()
         return settings.recipe._scheme if settings.recipe is not None and settings.enabled else None
 
-    def _precision(self, device: torch.device) -> Precision:
+    def _precision(self, device: torch.device, runs: bool = True) -> Precision:
         """Finds the recipe in force, and readies its state on `device`."""
         settings = self._settings()
         recipe = settings.recipe
         if recipe is None:
             return Precision(None, None, False)
-        scaling = None if recipe._rule is None else self._scaling_for(settings, recipe._rule, device)
+        scaling = None if recipe._rule is None else self._scaling_for(settings, recipe._rule, device, runs)
         return Precision(recipe._scheme if settings.enabled else None, scaling, settings.calibrating)
 
     def _input_order(self, device: torch.device, weight_trains: bool) -> Order:
         """Has another op cast this module's input, as the module itself would. The result is padded for its GEMMs."""
-        scheme, scaling, calibrating = self._precision(device)
+        scheme, scaling, calibrating = self._precision(device, runs=False)
         if scheme is None:
             return NO_CAST
         spec, training = _input_spec(scheme, device), torch.is_grad_enabled()
@@ -142,17 +167,27 @@ class RecipeHolder(ScalingStateInDict):
             spec, True, weight_trains and training, padding_for(spec), Slot(), scaling, training or calibrating, scheme
         )
 
-    def _scaling_for(self, settings: Settings, rule: DelayedRule, device: torch.device) -> Scaling:
-        state = self._scaling
-        if not torch.compiler.is_compiling():
-            state.use(rule, settings.group, device)
-            return state
+    def _scaling_for(self, settings: Settings, rule: DelayedRule, device: torch.device, runs: bool) -> Scaling:
+        state, training, traced = self._scaling, is_training(), torch.compiler.is_compiling()
+        evaluates = not training or not (self.training or any([p.requires_grad for p in self.parameters()]))
+        bound, trains = enclosing_settings() is None, training and not THREAD.context.updates_paused
+        if self._is_replica and state.allocated:
+            if state.scale.device == device:
+                return state.for_call(evaluates)
+            warn_once("DataParallel keeps delayed scales on its first GPU alone: the others measure each tensor")
+            return without_history(state.gemms, device)
+        if not traced:
+            checked = begin_call(state, rule, settings.group, device, Purpose(bound, trains, evaluates, runs, traced))
+            if settings.calibrating:
+                state.is_calibrated = functools.partial(_is_unchanged, weakref.ref(self), self._snapshot())
+            return state.for_call(checked)
         assert settings.recipe is not None
         key = settings.recipe._rule_key
         _ready_states_on(device, key)
         if not state.allocated or state.scale.device != device:
             raise RuntimeError(f"the module's parameters must be on {device}, as its input is, when it is compiled")
-        return TracedScaling(read_scales(state.scale, key, group_key(settings.group)), state.scale)
+        scales = read_scales(state.scale, key, group_key(settings.group), (bound, trains, evaluates, runs, traced))
+        return TracedScaling(scales, state.scale)
 
     def _cache_for(
         self, is_first_microbatch: bool | None, scheme: Scheme | None, sharded: bool
@@ -163,8 +198,8 @@ class RecipeHolder(ScalingStateInDict):
                 _warn_of_no_cache("FSDP" if sharded else "torch.compile")
             elif dispatch_mode_count():  # a recompute that hit the cache would not repeat its forward's ops
                 _warn_of_no_cache("selective checkpointing or any other dispatch mode")
-            else:
-                return self._weight_cache.entries(is_first_microbatch, scheme, list(self.parameters()))
+            elif not self._is_replica:  # which lasts for one call
+                return self._weight_cache.entries(is_first_microbatch, scheme, self._snapshot(), self._device())
         if not torch.compiler.is_compiling() and self._weight_cache.operands:
             self._weight_cache.clear()
         return None

@@ -1,12 +1,14 @@
 """`autocast`: the recipe in force, and how a module finds it again when its forward is recomputed."""
 
 import contextlib
+import threading
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from te_norms.quantization.cohort import whole_process
 from te_norms.quantization.delayed_ops import group_key, start_step
 from te_norms.quantization.delayed_update import update_after_backward
 from te_norms.quantization.recall import (
@@ -14,10 +16,12 @@ from te_norms.quantization.recall import (
     ForwardMemory,
     checkpoint_region,
     in_backward,
+    in_function_forward,
     may_see_backward,
 )
 from te_norms.quantization.recipes import Recipe, as_recipe
 from te_norms.runtime.internals import NO_BACKWARD, backward_id
+from te_norms.runtime.transforms import unsupported_transform
 
 
 class Settings(NamedTuple):
@@ -33,35 +37,52 @@ class Settings(NamedTuple):
 HIGH_PRECISION = Settings()
 
 
+class _Traced(NamedTuple):
+    """An `autocast` that compiled code has entered."""
+
+    settings: Settings
+    outer: Any
+
+
 class _Entry(NamedTuple):
     """An `autocast`, and where it was entered."""
 
     settings: Settings | None = None
     region: tuple[Any, bool] = NO_CHECKPOINT
     backward: int = NO_BACKWARD
+    owner: Any = None
+    outer: Any = None
+    outer_traced: _Traced | None = None
 
 
 class _Context:
-    """A plain global, because Dynamo cannot trace a ContextVar."""
-
     def __init__(self) -> None:
         self.entry = _Entry()
-        self.traced: Settings | None = None  # entered by compiled code, inside `entry`
+        self.traced: _Traced | None = None  # inside `entry`
         self.updates_paused = False
 
-    @property
-    def settings(self) -> Settings | None:
-        if self.traced is not None:
-            return self.traced
-        return _AROUND_GRAPH.settings if torch.compiler.is_compiling() else self.entry.settings
+
+class _Thread(threading.local):
+    """Dynamo cannot trace a ContextVar, and loses a write to a thread-local. It keeps one to an object inside that."""
+
+    def __init__(self) -> None:
+        self.context = _Context()
 
 
-CONTEXT = _Context()
+THREAD = _Thread()
+
+
+def enclosing_settings() -> Settings | None:
+    """Those of this thread's innermost `autocast`."""
+    context = THREAD.context
+    if context.traced is not None:
+        return context.traced.settings
+    return _AROUND_GRAPH.settings if torch.compiler.is_compiling() else context.entry.settings
 
 
 def resolve(memory: ForwardMemory[Any], bound: Settings | None) -> Any:
     """The settings for this forward: an enclosing `autocast`'s, else `bound`; in a recompute, the original's."""
-    settings, region, backward = CONTEXT.entry
+    settings, region, backward, _, _, _ = THREAD.context.entry
     settings = settings or bound
     if in_backward():
         return memory.recall(settings) if backward == NO_BACKWARD else memory.recomputing_with(settings)
@@ -86,31 +107,44 @@ class _AroundGraph(types.ModuleType):
     def settings(self) -> Settings | None:
         return resolve(self._memory, None)
 
+    @property
+    def reruns_with_gradients(self) -> bool:
+        return in_function_forward()
+
 
 _AROUND_GRAPH = _AroundGraph("te_norms.around_graph")
 
 
+def is_training() -> bool:
+    """`may_see_backward`, in compiled code too."""
+    if not torch.compiler.is_compiling():
+        return may_see_backward()
+    return torch.is_grad_enabled() or _AROUND_GRAPH.reruns_with_gradients
+
+
 def starts_step(entering_delayed: bool = False) -> bool:
     """Whether delayed scales may move now. In a graph, `start_step` decides the rest as it runs."""
-    outer = CONTEXT.settings
+    outer = enclosing_settings()
     # Only a delayed autocast reduces amaxes over ranks, so any other around it cannot have done its update.
     outermost = outer is None or (entering_delayed and (outer.recipe is None or not outer.recipe._rule_key))
-    if not outermost or CONTEXT.updates_paused:
+    if not outermost or THREAD.context.updates_paused or unsupported_transform(()):
         return False
     return torch.compiler.is_compiling() or (may_see_backward() and not in_backward())
 
 
 @contextlib.contextmanager
 def updates_paused() -> Iterator[None]:
-    previous, CONTEXT.updates_paused = CONTEXT.updates_paused, True
+    context = THREAD.context
+    previous = context.updates_paused
     try:
+        context.updates_paused = True
         yield
     finally:
-        CONTEXT.updates_paused = previous
+        context.updates_paused = previous
 
 
 class autocast:
-    """Runs the te_norms modules inside it in FP8. Backward needs no context.
+    """Runs the te_norms modules inside it in FP8, in this thread. Backward needs no context.
 
     `recipe` is a recipe or its name; the default is current scaling. `enabled=False` forces high precision, and with
     `calibrating=True` records amaxes for delayed scaling. Delayed amaxes are reduced over `amax_reduction_group`,
@@ -132,27 +166,35 @@ class autocast:
         self._settings = Settings(
             recipe if enabled or calibrating else None, enabled, calibrating, amax_reduction_group
         )
-        self._outer: list[tuple[_Entry | None, Settings | None]] = []
 
     def __enter__(self) -> None:
-        settings = self._settings
+        settings, context = self._settings, THREAD.context
         recipe = settings.recipe
         if torch.compiler.is_compiling():
             if recipe is not None and recipe._rule_key and starts_step(True):
                 start_step([], recipe._rule_key, group_key(settings.group), torch.is_grad_enabled())
-            self._outer.append((None, CONTEXT.traced))
-            CONTEXT.traced = settings
+            context.traced = _Traced(settings, context.traced)
             return
-        rule = recipe._rule if recipe else None
+        rule, group = recipe._rule if recipe else None, settings.group
         if starts_step(rule is not None):
-            update_after_backward(None, rule, settings.group)
-        self._outer.append((CONTEXT.entry, CONTEXT.traced))
-        CONTEXT.entry, CONTEXT.traced = _Entry(settings, checkpoint_region(), backward_id()), None
+            if rule is None:
+                update_after_backward(None, None, group)
+            else:
+                whole_process(group, rule.reduce_amax).start_step(rule, group)
+        entry = _Entry(settings, checkpoint_region(), backward_id(), self, context.entry, context.traced)
+        context.entry, context.traced = entry, None  # last, since nothing calls `__exit__` if this is interrupted
 
     def __exit__(self, *_: object) -> None:
-        entry, CONTEXT.traced = self._outer.pop()
-        if entry is not None:
-            CONTEXT.entry = entry
+        context = THREAD.context
+        if context.traced is not None:
+            context.traced = context.traced.outer
+            return
+        entry = context.entry
+        while entry.owner is not self:  # an inner context was interrupted as it left
+            entry = entry.outer
+            if entry is None:
+                raise RuntimeError("this autocast is not open in this thread")
+        context.entry, context.traced = entry.outer, entry.outer_traced
 
 
 def fp8_autocast(

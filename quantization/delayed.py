@@ -3,25 +3,32 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from warnings import warn
 
 import torch
 from torch import Tensor
 
+from te_norms.quantization.positions import SIGNATURES, positions_restored, take_position
+from te_norms.quantization.recall import in_backward
 from te_norms.quantization.scheme import DelayedRule
 from te_norms.quantization.slots import GemmSlots, Slot, by_gemm, forward_slot_count, slot_count
 from te_norms.runtime.device import capturing
 from te_norms.runtime.internals import dispatch_mode_count, dispatch_modes_disabled, mark_static_address
-from te_norms.runtime.layouts import describe
+from te_norms.runtime.layouts import Described, describe
 from te_norms.runtime.ops import effect
+
+# A smaller amax counts as nothing seen: its scale would saturate every ordinary step that follows.
+SMALLEST_AMAX = 2.0**-100
+# As a gradient's amax, this tells the update that the module's step is over, and does not enter the history.
+STEP_WITHOUT_GRADIENT = SMALLEST_AMAX / 2
 
 LIVE_STATES: "weakref.WeakValueDictionary[int, ScalingState]" = weakref.WeakValueDictionary()  # allocated ones
 _BY_ADDRESS: "weakref.WeakValueDictionary[int, ScalingState]" = weakref.WeakValueDictionary()
-BATCHES: dict[Any, Any] = {}  # the updates' grouping of the states; emptied when one is added, moved or re-bound
+LINEUPS: dict[Any, Any] = {}  # the updates' grouping of the states; emptied when one is added, moved or re-bound
 Slots = tuple[GemmSlots, ...]
-_last_position = -1
 _TENSORS = ("scale", "forward_amax", "backward_amax", "history")
 
 
@@ -32,6 +39,36 @@ def _slots(scale: Tensor, amaxes: Sequence[Any]) -> Slots:
 @functools.cache
 def _all_maybe_unset(slots: int) -> tuple[GemmSlots, ...]:
     return by_gemm((True,) * slots)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Outside any dispatch mode: selective checkpointing expects a recompute to repeat the ops of its forward."""
+    with torch.inference_mode(False), torch.no_grad(), dispatch_modes_disabled():
+        yield
+
+
+class EagerScaling(NamedTuple):
+    """What one call reads of a `ScalingState`."""
+
+    state: "ScalingState | None"
+    maybe_unset: tuple[GemmSlots, ...]  # the slots whose casts must be ready to measure their tensors
+    # Described once, since a replay would otherwise ask a dozen tensors for their layouts on every call.
+    reading: Described
+    recording: Described
+
+    def slots(self, record: bool) -> Slots:
+        """With `record`, each has its amax to raise."""
+        return (self.recording if record else self.reading).nest
+
+
+@functools.cache
+def without_history(gemms: int, device: torch.device) -> EagerScaling:
+    """Scales each tensor from its own amax, and records nothing."""
+    count = slot_count(gemms)
+    with unobserved():
+        slots = describe(_slots(torch.zeros(count, dtype=torch.float32, device=device), [None] * count))
+    return EagerScaling(None, _all_maybe_unset(count), slots, slots)
 
 
 class TracedScaling(NamedTuple):
@@ -50,7 +87,7 @@ class TracedScaling(NamedTuple):
             return _slots(self.scale, [None] * count)
         if not dispatch_mode_count():  # a backend that runs the graph as Python
             state = state_with(self.handle)
-            state.graphed = True  # as under a CUDA graph, its backward will not set `backward_seen`
+            state.graphed = True  # as under a CUDA graph, its backward will not call `note_gradient_amax`
             return _slots(self.scale, state.slot_amaxes)
         amaxes: list[Any] = [self.scale.new_zeros(1) for _ in range(count)]
         for slot, amax in enumerate(amaxes):
@@ -58,12 +95,16 @@ class TracedScaling(NamedTuple):
         return _slots(self.scale, amaxes)
 
 
+Scaling = EagerScaling | TracedScaling
+
+
 @effect("(Tensor scale, int slot, Tensor seen) -> ()")
 def raise_amax(scale: Tensor, slot: int, seen: Tensor) -> None:
     state = state_with(scale)
     amax = state.slot_amaxes[slot]
-    torch.maximum(amax, seen, out=amax)
-    state.backward_seen |= slot >= forward_slot_count(state.gemms)
+    torch.maximum(amax, seen.detach(), out=amax)
+    if slot >= forward_slot_count(state.gemms):
+        state.note_gradient_amax()
 
 
 def state_with(scale: Tensor) -> "ScalingState":
@@ -73,21 +114,16 @@ def state_with(scale: Tensor) -> "ScalingState":
     return state
 
 
-def position_count() -> int:
-    return _last_position + 1
-
-
 @contextlib.contextmanager
 def positions_given_back() -> Iterator[None]:
-    """For throwaway modules that one rank alone may build, which would shift that rank's later positions."""
-    global _last_position
-    last = _last_position
+    """For throwaway modules that one rank alone may make, which would shift that rank's later positions."""
+    freed: set[int] = set()
     try:
-        yield
+        with positions_restored() as freed:
+            yield
     finally:
-        for state in [state for state in LIVE_STATES.values() if state.position > last]:
+        for state in [state for state in LIVE_STATES.values() if state.position in freed]:
             state.release()
-        _last_position = last
 
 
 class ScalingState:
@@ -100,24 +136,38 @@ class ScalingState:
     forward_amax: Tensor
     backward_amax: Tensor
     history: Tensor  # (slots, length), oldest first
-    row: Tensor  # for the update kernel: the addresses of those four, the sizes of the two amaxes, the position
+    row: Tensor  # for the update kernel: the addresses of those four, and the sizes of the two amaxes
+    slot_amaxes: list[Tensor]
+    maybe_unset: tuple[GemmSlots, ...]  # the scales that may still be 0, as far as the host knows
+    _negated: Tensor  # a cast checks that a negated scale still fits its tensor
+    _plain_slots: tuple[Described, Described]
+    _negated_slots: tuple[Described, Described]
 
-    def __init__(self, gemms: int) -> None:
+    def __init__(self, gemms: int, is_copy: bool = False) -> None:
         self.gemms = gemms
         self.rule: DelayedRule | None = None
         self.group: Any = None
         self.allocated = False
         self.in_use = False  # bound to the delayed recipe, run under it, or loaded
-        self.backward_seen = False
+        self.position, self.signature = take_position(is_copy), 1
+        self.is_calibrated: Callable[[], bool] | None = None  # whether a calibration still holds
+
+        # What the host knows of the steps, by which `cohort.py` times the updates.
+        self.bound_cohort: Any = None  # that of the model whose recipe is bound
+        self.last_cohort: Any = None  # the one that its last training forward ran in
+        self.last_start = -1  # that cohort's count of updates then
+        self.awaiting_since: object = None  # the optimizer step before that forward, until a backward follows
+        self.has_trained = False
+        self.may_be_due = False  # an update may find something to do
+        self.restored = False  # loaded or copied since its last update
         self.graphed = False  # runs in a CUDA graph, where backward sets no Python flag
-        self._register()
 
-    def _register(self) -> None:
-        global _last_position
-        # Ranks that build the same modules agree on positions, whichever of those modules they run.
-        self.position = _last_position = _last_position + 1
+    def sign(self, shapes: Any) -> None:
+        """Lets ranks check that a position holds the same kind of module on each."""
+        self.signature = SIGNATURES[self.position] = zlib.crc32(repr(shapes).encode()) >> 3 | 1
+        LINEUPS.clear()
 
-    def __del__(self, forget: Any = BATCHES.clear) -> None:  # bound early, as globals may be gone at exit
+    def __del__(self, forget: Any = LINEUPS.clear) -> None:  # bound early, as globals may be gone at exit
         forget()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -125,7 +175,7 @@ class ScalingState:
         return {"gemms": self.gemms, "rule": self.rule, "in_use": self.in_use, "values": values}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        ScalingState.__init__(self, state["gemms"])
+        ScalingState.__init__(self, state["gemms"], is_copy=True)
         self.rule, self.in_use = state["rule"], state["in_use"]
         if state["values"] is not None:
             scale, pending, history = state["values"]
@@ -135,56 +185,76 @@ class ScalingState:
         return torch.cat((self.forward_amax, self.backward_amax))
 
     def install(self, scale: Tensor, pending: Tensor, history: Tensor, device: torch.device) -> None:
-        """Takes copies of these values; in place if it can, since a captured graph holds the addresses."""
+        """Takes copies of saved values."""
+        self._place(scale, pending, history, device)
+        self.restored, self.is_calibrated = True, None
+
+    def _place(self, scale: Tensor, pending: Tensor, history: Tensor, device: torch.device, **new: Any) -> None:
+        """Writes in place if it can, since a captured graph holds the addresses. `new` has other attributes to set."""
         if capturing(device):
             raise RuntimeError("delayed scaling cannot set up its state in a CUDA graph: warm it up before the capture")
-        kept = self.allocated and self.scale.device == device
-        with torch.inference_mode(False), torch.no_grad(), dispatch_modes_disabled():
-            for name, value in zip(
-                _TENSORS, (scale, *pending.split(forward_slot_count(self.gemms)), history), strict=True
-            ):
-                if not kept or getattr(self, name).shape != value.shape:
-                    setattr(self, name, torch.empty(value.shape, dtype=torch.float32, device=device))
-                getattr(self, name).copy_(value)
-            sizes = len(self.forward_amax), len(self.backward_amax)
-            row = [*(getattr(self, name).data_ptr() for name in _TENSORS), *sizes, self.position]
-            self.row = self.row if kept else torch.empty(len(row), dtype=torch.int64, device=device)
-            self.row.copy_(torch.tensor(row, device="cpu", pin_memory=device.type == "cuda"), non_blocking=True)
-            self.slot_amaxes = [*self.forward_amax.split(1), *self.backward_amax.split(1)]
-            # Described once, since a replay would otherwise ask a dozen tensors for their layouts on every call.
-            self.recording_slots = describe(_slots(self.scale, self.slot_amaxes))
-            self.reading_slots = describe(_slots(self.scale, [None] * len(self.slot_amaxes)))
-        mark_static_address(self.scale)  # "reduce-overhead" copies any other input
-        LIVE_STATES[self.position] = _BY_ADDRESS[self.scale.data_ptr()] = self
-        self.allocated = True
-        # Makes the next update run, which loads its kernel before any capture. It skips slots that saw nothing.
-        self.backward_seen = True
-        BATCHES.clear()
-        # The scales that may still be 0, as far as the host knows. Casts check those on the device.
-        self.maybe_unset = _all_maybe_unset(slot_count(self.gemms))
+        kept = vars(self) if self.allocated and self.scale.device == device else {}
+        values = (scale, *pending.split(forward_slot_count(self.gemms)), history, scale)
+        with unobserved():
+            for name, value in zip((*_TENSORS, "_negated"), values, strict=True):
+                fits = name in kept and kept[name].shape == value.shape
+                new[name] = kept[name] if fits else torch.empty(value.shape, dtype=torch.float32, device=device)
+            row = [*(new[name].data_ptr() for name in _TENSORS), len(new["forward_amax"]), len(new["backward_amax"])]
+            on_host = torch.tensor(row, device="cpu", pin_memory=device.type == "cuda")
+            same_row = kept and new["history"] is self.history
+            new["row"] = self.row if same_row else on_host.to(device, non_blocking=True)
+            amaxes = new["slot_amaxes"] = [*new["forward_amax"].split(1), *new["backward_amax"].split(1)]
+            for name, scales in (("_plain_slots", new["scale"]), ("_negated_slots", new["_negated"])):
+                new[name] = describe(_slots(scales, [None] * len(amaxes))), describe(_slots(scales, amaxes))
+            self.maybe_unset = _all_maybe_unset(len(amaxes))
+            for name, value in zip(_TENSORS, values, strict=False):
+                new[name].copy_(value)
+        mark_static_address(new["scale"])  # "reduce-overhead" copies any other input
+        LIVE_STATES[self.position] = _BY_ADDRESS[new["scale"].data_ptr()] = self
+        LINEUPS.clear()
+        # All at once, so that an interrupt or a failed allocation leaves no half of a state. Being due makes the next
+        # update run, which loads its kernel before any capture. It skips slots that saw nothing.
+        vars(self).update(new, allocated=True, may_be_due=True)
 
-    def slots(self, record: bool) -> Slots:
-        """With `record`, each has its amax to raise."""
-        return (self.recording_slots if record else self.reading_slots).nest
+    def for_call(self, checked: bool) -> EagerScaling:
+        """With `checked`, each cast measures its tensor, and replaces a scale that no longer fits it."""
+        if not checked:
+            return EagerScaling(self, self.maybe_unset, *self._plain_slots)
+        with unobserved() if dispatch_mode_count() else contextlib.nullcontext():
+            torch.neg(self.scale, out=self._negated)
+        return EagerScaling(self, _all_maybe_unset(slot_count(self.gemms)), *self._negated_slots)
+
+    def note_gradient_amax(self) -> None:
+        """Called by a backward, and by the forward of a frozen module, which no backward will reach."""
+        self.may_be_due, self.awaiting_since = True, None
+        if self.last_cohort is not None and in_backward():
+            self.has_trained = self.last_cohort.saw_backward = True
+            if self.bound_cohort is not None:  # the next forward may lack this one's `autocast`
+                self.bound_cohort.saw_backward = True
+
+    def end_step_without_gradient(self) -> None:
+        with unobserved():
+            self.backward_amax.clamp_(min=STEP_WITHOUT_GRADIENT)
+        self.may_be_due = True
 
     def reset(self, history_len: int, device: torch.device) -> None:
         with dispatch_modes_disabled():
             zeros = torch.zeros(slot_count(self.gemms), history_len, dtype=torch.float32, device=device)
-            self.install(zeros[:, 0], zeros[:, 0], zeros, device)
+            self._place(zeros[:, 0], zeros[:, 0], zeros, device)
 
     def release(self) -> None:
-        self.allocated = self.in_use = self.backward_seen = False
-        self.rule = None
+        self.allocated = self.in_use = self.may_be_due = self.has_trained = False
+        self.rule = self.is_calibrated = self.awaiting_since = None
         LIVE_STATES.pop(self.position, None)
-        BATCHES.clear()
+        LINEUPS.clear()
 
     def move(self, device: torch.device) -> None:
         if self.allocated and device.type != "meta" and self.scale.device != device:
-            self.install(self.scale, self.pending(), self.history, device)
+            self._place(self.scale, self.pending(), self.history, device)
 
     def follow(self, rule: DelayedRule, group: Any) -> None:
+        LINEUPS.clear()
         self.rule, self.group = rule, group
-        BATCHES.clear()
 
     def adopt(self, rule: DelayedRule, device: torch.device) -> None:
         """Readies the state for `rule`, keeping the newest history."""
@@ -198,19 +268,16 @@ class ScalingState:
                 warn(f"a loaded history of {length + surplus} steps is cut to amax_history_len={length}", stacklevel=2)
             if surplus or reformatted:
                 history = torch.nn.functional.pad(self.history, (-surplus, 0))
-                self.install(self.scale * (not reformatted), self.pending(), history, self.scale.device)
+                self._place(self.scale * (not reformatted), self.pending(), history, self.scale.device, rule=rule)
         self.follow(rule, self.group)
         self.move(device)
 
     def use(self, rule: DelayedRule, group: Any, device: torch.device) -> None:
         """Called by each forward under `rule`."""
-        if self.rule != rule or self.scale.device != device:
+        if not self.allocated or self.rule != rule or self.scale.device != device:
             self.adopt(rule, device)
         if self.group is not group:
             self.follow(rule, group)
         self.in_use = True
         if capturing(device):
             self.graphed = True
-
-
-Scaling = ScalingState | TracedScaling

@@ -6,13 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from te_norms.quantization import delayed_update
+from te_norms.quantization import delayed, reduction
 from te_norms.quantization.codec import FLOAT32_MAX
 from te_norms.quantization.scheme import DelayedRule
 from te_norms.runtime.launch import Launch
 
-SMALLEST_AMAX = tl.constexpr(delayed_update.SMALLEST_AMAX)
-MAX_SLOTS = tl.constexpr(delayed_update.MAX_SLOTS)
+SMALLEST_AMAX = tl.constexpr(delayed.SMALLEST_AMAX)
+MAX_SLOTS = tl.constexpr(reduction.MAX_SLOTS)
 SLOT_LANES = tl.constexpr(8)
 CHUNK = tl.constexpr(1024)
 
@@ -32,8 +32,8 @@ def update_scales_kernel(
     MOST_RECENT: tl.constexpr,
     AFTER_BACKWARD_ONLY: tl.constexpr,
 ) -> None:
-    """One program for each row of `table`, which is a module's `ScalingState.row`."""
-    entry = table + tl.program_id(0) * 7
+    """One program for each row of `table`, which is a module's `ScalingState.row`, and of `reduced`."""
+    entry = table + tl.program_id(0) * 6
     scale, history = _tensor_at(entry), _tensor_at(entry + 3)
     split = tl.load(entry + 4)
     slot = tl.arange(0, SLOT_LANES)
@@ -42,7 +42,7 @@ def update_scales_kernel(
     if reduced is None:
         pending = tl.load(forward_amax, forward, other=0.0) + tl.load(backward_amax, backward, other=0.0)
     else:
-        pending = tl.load(reduced + tl.load(entry + 6) * MAX_SLOTS + slot, forward | backward, other=0.0)
+        pending = tl.load(reduced + tl.program_id(0) * MAX_SLOTS + slot, forward | backward, other=0.0)
     if AFTER_BACKWARD_ONLY:
         if tl.max(tl.where(backward, pending.to(tl.int32, bitcast=True), 0)) == 0:
             return

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from te_norms.quantization.cohort import Purpose, begin_call, whole_process
 from te_norms.quantization.delayed import ScalingState, state_with
-from te_norms.quantization.delayed_update import update_after_backward, update_all
+from te_norms.quantization.delayed_update import update_all
 from te_norms.quantization.recall import in_backward, may_see_backward
 from te_norms.quantization.scheme import RULES
 from te_norms.runtime.internals import process_group_named
@@ -27,23 +28,26 @@ def _group(key: Any) -> Any:
     return process_group_named(key) if key else None
 
 
-def _snapshot_like(scale: Tensor, *_: str) -> Tensor:
+def _snapshot_like(scale: Tensor, *_: Any) -> Tensor:
     return torch.empty_like(scale)
 
 
-@effect("(Tensor scale, str rule, str group) -> Tensor", _snapshot_like)
-def read_scales(scale: Tensor, rule: str, group: str) -> Tensor:
+@effect("(Tensor scale, str rule, str group, bool[] purpose) -> Tensor", _snapshot_like)
+def read_scales(scale: Tensor, rule: str, group: str, purpose: Sequence[bool]) -> Tensor:
     """A copy, so that a graph's backward sees the scales of its forward."""
-    state_with(scale).use(RULES[rule], _group(group), scale.device)
-    return scale.clone()
+    checked = begin_call(state_with(scale), RULES[rule], _group(group), scale.device, Purpose._make(purpose))
+    return scale.neg() if checked else scale.clone()
 
 
 @effect("(Tensor[] scales, str rule, str group, bool grad_enabled) -> ()")
 def start_step(scales: list[Tensor], rule: str, group: str, grad_enabled: bool) -> None:
-    """Decides as it runs, so that a forward and its recompute share one graph."""
+    """For the model that `scales` belong to, or with none for the whole process.
+
+    It decides as it runs, so that a forward and its recompute share one graph.
+    """
     if (grad_enabled or may_see_backward()) and not in_backward():
-        states = [state_with(scale) for scale in scales] or None
-        update_after_backward(states, RULES[rule], _group(group), in_graph=True)
+        cohort = state_with(scales[0]).bound_cohort if scales else whole_process(_group(group), RULES[rule].reduce_amax)
+        cohort.start_step(RULES[rule], _group(group), in_graph=True)
 
 
 @effect("(Tensor[] scales) -> ()")

@@ -1,30 +1,29 @@
 """The only code that changes delayed scales: one all-reduce and one kernel for many modules, with no host sync."""
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from te_norms.quantization.delayed import BATCHES, LIVE_STATES, ScalingState, position_count
+from te_norms.quantization.delayed import LINEUPS, LIVE_STATES, SMALLEST_AMAX, ScalingState, unobserved
 from te_norms.quantization.formats import ENCODINGS, FNUZ_TWIN
+from te_norms.quantization.positions import SIGNATURES, end_of_built
+from te_norms.quantization.reduction import Reduction, reduces
 from te_norms.quantization.reference import FLOAT32_MAX
 from te_norms.quantization.scheme import DelayedRule
 from te_norms.quantization.slots import by_gemm, forward_slot_count, slot_count
 from te_norms.runtime.device import capabilities, capturing
-from te_norms.runtime.internals import dispatch_modes_disabled
 from te_norms.runtime.ops import lazy_module
 from te_norms.runtime.shapes import round_up
 
 _kernel = lazy_module("te_norms.quantization.delayed_kernel")
 
-# A smaller amax counts as nothing seen: its scale would saturate every ordinary step that follows.
-SMALLEST_AMAX = 2.0**-100
-MAX_SLOTS = slot_count(2)  # of one module
-_POSITIONS_PER_MESSAGE = 4096  # ranks send equal sizes even if one has built a few more modules
+# Messages are multiples of these many rows, so that their sizes match even if the ranks' counts of modules do not.
+_MODEL_ROWS, _PROCESS_ROWS = 1024, 8192
 _captured: list["_Batch"] = []
 
 
@@ -74,41 +73,13 @@ def update_in_torch(state: ScalingState, pending: Tensor, after_backward_only: b
         target.data.copy_(value)  # a compiled forward may have saved the target, so its version must not change
 
 
-def _reduces(rule: DelayedRule, group: Any) -> bool:
-    return rule.reduce_amax and dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1
-
-
-def _all_reduce_max(amax: Tensor, group: Any) -> Tensor:
-    bits = amax.view(torch.int32)  # as integers a NaN wins from any rank; gloo's float maximum can lose it
-    dist.all_reduce(bits, dist.ReduceOp.MAX, group)
-    return bits.view(torch.float32)
-
-
-def _reduced_amaxes(states: Sequence[ScalingState], group: Any) -> Tensor:
-    """A (positions, MAX_SLOTS) maximum over ranks. Its size does not depend on which modules this rank has run."""
-    device = states[0].scale.device if states else torch.device("cuda" if "nccl" in dist.get_backend(group) else "cpu")
-    positions = round_up(position_count() + 1, _POSITIONS_PER_MESSAGE)
-    zeros = torch.zeros(positions * MAX_SLOTS, dtype=torch.float32, device=device)
-    pieces, filled = [], 0
-    for state in sorted(states, key=lambda state: state.position):
-        start = state.position * MAX_SLOTS
-        pieces += [zeros[filled:start], state.forward_amax.to(device), state.backward_amax.to(device)]
-        filled = start + slot_count(state.gemms)
-    return _all_reduce_max(torch.cat([*pieces, zeros[filled:]]), group).view(positions, MAX_SLOTS)
-
-
-@contextlib.contextmanager
-def _unobserved() -> Iterator[None]:
-    """Outside any dispatch mode: selective checkpointing expects a recompute to repeat the ops of its forward."""
-    with torch.inference_mode(False), torch.no_grad(), dispatch_modes_disabled():
-        yield
-
-
 class _Batch:
     """States with one rule, group and device, and all that their update can work out ahead of the step."""
 
-    def __init__(self, rule: DelayedRule, group: Any, states: Sequence[ScalingState]) -> None:
+    def __init__(self, rule: DelayedRule, group: Any, by_position: dict[int, ScalingState]) -> None:
+        states = list(by_position.values())
         self.rule, self.group, self.device = rule, group, states[0].scale.device
+        self._positions = list(by_position)
         self._states = [weakref.ref(state) for state in states]
         # Held, so that the addresses in the table stay valid: a captured update outlives its modules.
         self._tensors = [(s.row, s.scale, s.forward_amax, s.backward_amax, s.history) for s in states]
@@ -119,22 +90,26 @@ class _Batch:
         self._unsure, self._updates = True, 0
         self._scales_on_host: Tensor | None = None
 
-    def states(self) -> list[ScalingState]:
-        return [state for ref in self._states if (state := ref()) is not None]
+    def by_position(self) -> dict[int, ScalingState]:
+        pairs = zip(self._positions, self._states, strict=True)
+        return {position: state for position, ref in pairs if (state := ref()) is not None}
 
     def update(self, reduced: Tensor | None, after_backward_only: bool, in_graph: bool) -> None:
-        states, captured = self.states(), capturing(self.device)
+        """`reduced` has a row of amaxes for each position."""
+        states, captured = [state for ref in self._states if (state := ref()) is not None], capturing(self.device)
         if after_backward_only and reduced is None and not captured:
-            if not any([state.backward_seen or state.graphed for state in states]):
+            if not any([state.may_be_due or state.graphed for state in states]):
                 return
         for state in states:  # first, so that a callable that raises fails this update and not every later one
-            state.backward_seen = False
+            state.may_be_due = state.restored = False
         if self._built_in and capabilities(self.device).kernels:
-            _kernel().update(self._rows(captured or in_graph), reduced, self.rule, self._limits, after_backward_only)
+            with unobserved() if reduced is not None else contextlib.nullcontext():
+                own = None if reduced is None else torch.stack([reduced[position] for position in self._positions])
+            _kernel().update(self._rows(captured or in_graph), own, self.rule, self._limits, after_backward_only)
         else:
-            with _unobserved():
-                for state in states:
-                    pending = state.pending() if reduced is None else reduced[state.position, : slot_count(state.gemms)]
+            with unobserved():
+                for position, state in self.by_position().items():
+                    pending = state.pending() if reduced is None else reduced[position, : slot_count(state.gemms)]
                     update_in_torch(state, pending, after_backward_only)
         if captured:
             _captured.append(self)
@@ -144,7 +119,7 @@ class _Batch:
     def _rows(self, in_graph: bool) -> Tensor:
         if self._table is not None:
             return self._table
-        with _unobserved():
+        with unobserved():
             table = torch.stack([tensors[0] for tensors in self._tensors])
         self._table = None if in_graph else table  # memory taken in a CUDA graph's pool must not be kept
         return table
@@ -154,7 +129,7 @@ class _Batch:
         self._updates += 1
         if self._updates > 16 and self._updates % 64:  # rarely from then on: an unused module's slots stay unset
             return
-        with _unobserved():
+        with unobserved():
             scales = torch.cat([state.scale for state in states])
             if self._scales_on_host is None:
                 self._scales_on_host = torch.zeros_like(scales, device="cpu", pin_memory=scales.is_cuda)
@@ -167,53 +142,74 @@ class _Batch:
         self._unsure = any(any(map(any, state.maybe_unset)) and not state.graphed for state in states)
 
 
-def _batches_of(states: Sequence[ScalingState] | None, rule: DelayedRule | None, group: Any) -> list[_Batch]:
-    key = None if states is None else tuple(map(id, states))
-    found = BATCHES.get(key)
-    if found is not None and (rule is None or rule.history_len not in found[1]):
-        return found[0]
-    grouped: dict[tuple[DelayedRule, Any, torch.device], list[ScalingState]] = {}
-    waiting = set()  # the history lengths of states without a rule
-    for state in [state for state in (LIVE_STATES.values() if states is None else states) if state.allocated]:
-        # Loaded before its module had a recipe: the saved amaxes are due now, as they were in the run that saved them.
-        if state.rule is None and rule is not None and state.history.shape[1] == rule.history_len:
-            state.follow(rule, group)
-        if state.rule is None:
-            waiting.add(state.history.shape[1])
+class _Lineup:
+    """The batches of a model's states, or of all in the process, and their message."""
+
+    def __init__(self, states: Sequence[ScalingState] | None, rule: DelayedRule | None, group: Any) -> None:
+        if states is None:
+            by_position = dict(LIVE_STATES)
+            # Copies that never ran do not count: one rank alone may make one in every epoch.
+            end = max([end_of_built(), *[at for at, state in by_position.items() if state.last_cohort is not None]])
+            signatures, rows = dict(SIGNATURES), round_up(end + 1, _PROCESS_ROWS)
         else:
-            grouped.setdefault((state.rule, state.group, state.scale.device), []).append(state)
-    batches = [_Batch(*kind[:2], members) for kind, members in grouped.items()]
-    BATCHES[key] = batches, waiting
-    return batches
+            by_position = dict(enumerate(states))
+            signatures = {position: state.signature for position, state in by_position.items()}
+            rows = round_up(len(states) + 1, _MODEL_ROWS)
+        self.reduction_over = functools.cache(lambda _group: Reduction(signatures, rows))
+
+        grouped: dict[tuple[DelayedRule, Any, torch.device], dict[int, ScalingState]] = {}
+        self.waiting = set()  # the history lengths of states without a rule
+        for position, state in by_position.items():
+            if not state.allocated:
+                continue
+            # Loaded before its module had a recipe: the saved amaxes are due now, as in the run that saved them.
+            if state.rule is None and rule is not None and state.history.shape[1] == rule.history_len:
+                state.follow(rule, group)
+            if state.rule is None:
+                self.waiting.add(state.history.shape[1])
+            elif position < rows or not reduces(state.rule, state.group):
+                grouped.setdefault((state.rule, state.group, state.scale.device), {})[position] = state
+        self.batches = [_Batch(*kind[:2], members) for kind, members in grouped.items()]
+
+    def update(self, groups: Sequence[Any], after_backward_only: bool, in_graph: bool) -> None:
+        """Reduces over each of `groups` even if this rank has nothing to update; a batch of any other group waits."""
+        reduced = {}
+        for group in groups:
+            batches = [batch for batch in self.batches if batch.group is group and batch.rule.reduce_amax]
+            members = {position: state for batch in batches for position, state in batch.by_position().items()}
+            with unobserved():
+                reduced[group] = self.reduction_over(group)(members, group)
+        for batch in self.batches:
+            if not reduces(batch.rule, batch.group):
+                batch.update(None, after_backward_only, in_graph)
+            elif batch.group in reduced:
+                batch.update(reduced[batch.group].to(batch.device), after_backward_only, in_graph)
 
 
-def _update(batches: Sequence[_Batch], groups: Sequence[Any], after_backward_only: bool, in_graph: bool) -> None:
-    """Reduces over each of `groups` even if this rank has nothing to update; a batch of any other group waits."""
-    reduced = {}
-    for group in groups:
-        members = [s for b in batches if b.group is group and b.rule.reduce_amax for s in b.states()]
-        with _unobserved():
-            reduced[group] = _reduced_amaxes(members, group)
-    for batch in batches:
-        if not _reduces(batch.rule, batch.group):
-            batch.update(None, after_backward_only, in_graph)
-        elif batch.group in reduced:
-            batch.update(reduced[batch.group].to(batch.device), after_backward_only, in_graph)
+def _lineup_of(states: Sequence[ScalingState] | None, rule: DelayedRule | None, group: Any) -> _Lineup:
+    key = None if states is None else tuple(map(id, states))
+    found = LINEUPS.get(key)
+    if found is None or (rule is not None and rule.history_len in found.waiting):
+        found = LINEUPS[key] = _Lineup(states, rule, group)
+    return found
 
 
 def update_all(states: Sequence[ScalingState], in_graph: bool = False) -> None:
     """Folds the pending amaxes into the histories and scales, skipping slots that saw nothing."""
-    batches = _batches_of(states, None, None)
-    groups = dict.fromkeys(batch.group for batch in batches if _reduces(batch.rule, batch.group))
-    _update(batches, list(groups), False, in_graph)
+    lineup = _lineup_of(states, None, None)
+    groups = dict.fromkeys(batch.group for batch in lineup.batches if reduces(batch.rule, batch.group))
+    lineup.update(list(groups), False, in_graph)
 
 
 def update_after_backward(
     states: Sequence[ScalingState] | None, rule: DelayedRule | None, group: Any, in_graph: bool = False
-) -> None:
+) -> bool:
     """The automatic update of `states`, or of all, as a step under `rule` starts. Only a delayed rule communicates.
 
     A module waits until a gradient has passed through it, so that its recompute sees the scales of its forward.
+    Returns whether a CUDA graph has captured the update.
     """
-    groups = [group] if rule is not None and _reduces(rule, group) else ()
-    _update(_batches_of(states, rule, group), groups, True, in_graph)
+    captures = len(_captured)
+    groups = [group] if rule is not None and reduces(rule, group) else ()
+    _lineup_of(states, rule, group).update(groups, True, in_graph)
+    return len(_captured) > captures

@@ -25,7 +25,7 @@ class Request(NamedTuple):
     pad: int = 1  # the FP8 matrices are zero-padded to multiples of this, as their GEMM needs
     sum_dtype: torch.dtype | None = None  # asks for column sums: a bias gradient
     keep_scale: bool = False  # asks for the whole-tensor scale, to cast the same values again in backward
-    scale_may_be_unset: bool = False  # a given scale of 0 stands for "take it from this tensor"
+    scale_may_be_unset: bool = False  # a given scale of 0 or less has the tensor measured: see `chosen_scale`
 
 
 # None unless it was requested. Each caller knows what it requested, so the type checker is not asked to prove it.
@@ -123,7 +123,7 @@ def _write_tensor_scaled(matrix: Tensor, spec: Spec, may_be_unset: bool, out: Ou
         fallback, _ = reference.scales_from_amax(reference.block_amax(matrix, TENSOR), spec)
     else:
         fallback = torch.ones_like(scale)
-    scale = fallback if scale is None else torch.where(scale > 0, scale, fallback).reshape(1)
+    scale = fallback if scale is None else reference.chosen_scale(scale, fallback).reshape(1)
     codes, scale_inv = reference.quantize(matrix, spec, scale)
     for target, source in ((out.data, codes), (out.data_t, codes.T), (out.scale_inv, scale_inv), (out.scale, scale)):
         if target is not None:

@@ -1,7 +1,10 @@
 """Where a forward stands towards autograd, and what it ran with, for when a checkpoint runs it again."""
 
 import dataclasses
+import threading
+import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -25,9 +28,14 @@ def in_backward() -> bool:
     return backward_id() != NO_BACKWARD
 
 
+def in_function_forward() -> bool:
+    """Whether an autograd Function, such as a reentrant checkpoint, is running its forward."""
+    return not (forward_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def may_see_backward() -> bool:
     """Whether gradients are on, or off only because a reentrant checkpoint is running its first forward."""
-    return torch.is_grad_enabled() or not (forward_grad_enabled() or torch.is_inference_mode_enabled())
+    return torch.is_grad_enabled() or in_function_forward()
 
 
 def checkpoint_region() -> tuple[Any, bool]:
@@ -43,11 +51,28 @@ def _is_reentrant_checkpoint(node: Any) -> bool:
 
 @dataclasses.dataclass
 class _Span(Generic[_Value]):
-    """A run of forwards with the same value, between two of autograd's sequence numbers."""
+    """A run of forwards with the same value, between two of autograd's sequence numbers. Each thread counts its own."""
 
     value: _Value
+    thread: int
     first: int
     last: int
+
+
+@dataclasses.dataclass
+class _Recompute(Generic[_Value]):
+    """Only its backward pass holds it, as a final callback. So it goes with that pass, even if that raises."""
+
+    value: _Value
+    backward: int
+    finished: bool = False
+
+    def __call__(self) -> None:
+        self.finished = True
+
+
+def _no_recompute() -> None:
+    return None
 
 
 class ForwardMemory(Generic[_Value]):
@@ -55,44 +80,53 @@ class ForwardMemory(Generic[_Value]):
 
     def __init__(self) -> None:
         self._spans: deque[_Span[_Value]] = deque(maxlen=1024)
-        self._recomputing: tuple[int, _Value] | None = None
+        self._recomputes: dict[int, Callable[[], _Recompute[_Value] | None]] = {}  # weak references, by thread
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return ForwardMemory, ()
 
     def record(self, value: _Value) -> None:
-        now, spans = next_node_number(), self._spans
-        self._recomputing = None
-        if spans and spans[-1].value == value:
-            spans[-1].last = now
+        now, spans, thread = next_node_number(), self._spans, threading.get_ident()
+        last = spans[-1] if spans else None
+        if last is not None and last.value == value and last.thread == thread and not now < last.last:
+            last.last = now
         else:
-            spans.append(_Span(value, now, now))
+            spans.append(_Span(value, thread, now, now))
+
+    def _open_recompute(self) -> _Recompute[_Value] | None:
+        recompute = self._recomputes.get(threading.get_ident(), _no_recompute)()
+        return None if recompute is None or recompute.finished else recompute
 
     def recall(self, default: _Value) -> _Value:
         """The value of the forward that this backward is running again."""
-        if self._recomputing is not None and self._recomputing[0] != backward_id():
-            return self._recomputing[1]  # a checkpoint inside a recompute, whose nodes no record covers
+        outer = self._open_recompute()
+        if outer is not None and outer.backward != backward_id():
+            return outer.value  # a checkpoint inside a recompute, whose nodes no record covers
         return self.recomputing_with(self._search() if self._spans else default)
 
     def recomputing_with(self, value: _Value) -> _Value:
-        if self._recomputing is None:
-            call_after_backward(self._finish)
-        if self._recomputing is None or self._recomputing[0] == backward_id():
-            self._recomputing = backward_id(), value
+        recompute = self._open_recompute()
+        if recompute is None:
+            recompute = _Recompute(value, backward_id())
+            call_after_backward(recompute)
+            self._recomputes[threading.get_ident()] = weakref.ref(recompute)
+        elif recompute.backward == backward_id():
+            recompute.value = value
         return value
 
-    def _finish(self) -> None:
-        self._recomputing = None
-
     def _search(self) -> _Value:
-        spans = self._spans
-        node = current_node() if len(spans) > 1 else None
+        every, thread = list(self._spans), threading.get_ident()
+        # A backward on the CPU runs in the thread that calls it, which mostly ran the forward too.
+        spans = [span for span in every if span.thread == thread] or every
+        node = current_node() if any(span.value != spans[-1].value for span in spans) else None
         if node is None:
             return spans[-1].value
         number = number_of_node(node)
-        if len(spans) == spans.maxlen and number < spans[0].first:
-            raise RuntimeError(f"cannot recompute a forward whose recipe has since changed {len(spans)} times or more")
+        if len(every) == self._spans.maxlen and number < min(span.first for span in spans):
+            raise RuntimeError(f"cannot recompute a forward whose recipe has since changed {len(every)} times or more")
         # A saved tensor's node is made after the forward that it reruns; a reentrant checkpoint's node, before.
         if _is_reentrant_checkpoint(node):
-            return next((span for span in spans if span.last > number), spans[-1]).value
-        return next((span for span in reversed(spans) if span.first <= number), spans[0]).value
+            later = [span for span in spans if span.last > number]
+            return min(later, key=lambda span: span.first - number, default=spans[-1]).value
+        earlier = [span for span in reversed(spans) if span.first <= number]
+        return min(earlier, key=lambda span: max(number - span.last, 0), default=spans[0]).value

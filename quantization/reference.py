@@ -10,6 +10,9 @@ from te_norms.quantization.spec import TENSOR, WHOLE, Spec
 from te_norms.runtime.shapes import round_up
 
 FLOAT32_MAX = torch.finfo(torch.float32).max
+# A scale fits a tensor if it is within these multiples of the tensor's own. Above, it clips by more than E4M3 rounds;
+# below, it leaves too little of E4M3's range.
+FIT_MOST, FIT_LEAST = 1.0625, 2.0**-8
 _MANTISSA = 0x7FFFFF
 _SMALLEST_E8M0 = 0x400000  # the bits of 2^-127, a subnormal
 
@@ -63,6 +66,12 @@ def scales_from_amax(amax: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
     scale = ((254 - exponent) << 23).view(torch.float32)
     codes = exponent.to(torch.uint8)
     return scale, codes.view(torch.float8_e8m0fnu) if spec.e8m0 else decode_e8m0(codes)
+
+
+def chosen_scale(given: Tensor, own: Tensor) -> Tensor:
+    """A positive `given` scale; for a negative one, its magnitude if that fits the tensor; else the tensor's `own`."""
+    fits = (-given <= own * FIT_MOST) & (-given >= own * FIT_LEAST)
+    return torch.where((given > 0) | fits, given.abs(), own)
 
 
 def to_fp8(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:

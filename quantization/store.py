@@ -6,6 +6,7 @@
 import triton
 import triton.language as tl
 
+from te_norms.quantization import reference
 from te_norms.quantization.codec import (
     encode,
     encode_packed,
@@ -15,6 +16,8 @@ from te_norms.quantization.codec import (
     scaled_for_cast,
     scales_from_amax,
 )
+
+FIT_MOST, FIT_LEAST = tl.constexpr(reference.FIT_MOST), tl.constexpr(reference.FIT_LEAST)
 
 
 @triton.jit
@@ -56,6 +59,8 @@ def _tensor_scale(sink: tl.tuple, is_first: tl.tensor, FORMAT: tl.constexpr) -> 
         scale, _ = scales_from_amax(tl.load(sink.measured).to(tl.int32, bitcast=True), FORMAT)
     if sink.given_scale is not None:
         given = tl.load(sink.given_scale)
+        if sink.measured is not None:
+            scale = tl.where((-given <= scale * FIT_MOST) & (-given >= scale * FIT_LEAST), -given, scale)
         scale = tl.where(given > 0, given, scale)
     if is_first:
         tl.store(sink.scale_inv, reciprocal(scale))
@@ -227,5 +232,5 @@ def store_tiles(
 
 @triton.jit
 def scale_is_set(sink: tl.tuple) -> tl.tensor:
-    """Lets a pass that measures for a delayed scale return at once when that scale has history."""
+    """Lets a pass that measures for a delayed scale return at once when that scale is to be taken on trust."""
     return tl.load(sink.given_scale) > 0

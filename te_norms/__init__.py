@@ -12,7 +12,7 @@ from te_norms.gemm.availability import (
     is_nvfp4_available,
 )
 from te_norms.gemm.functional import scaled_matmul
-from te_norms.modules.binding import set_recipe, update_scales
+from te_norms.modules.binding import load_scaling_state_dict, scaling_state_dict, set_recipe, update_scales
 from te_norms.modules.conversion import convert, revert
 from te_norms.modules.linear import LayerNormLinear, Linear
 from te_norms.modules.mlp import LayerNormMLP
@@ -74,6 +74,7 @@ __all__ = [
     "is_mxfp8_available",
     "is_nvfp4_available",
     "layer_norm",
+    "load_scaling_state_dict",
     "make_graphed_callables",
     "monitor",
     "ops",
@@ -82,6 +83,7 @@ __all__ = [
     "revert",
     "rms_norm",
     "scaled_matmul",
+    "scaling_state_dict",
     "set_recipe",
     "swizzle_scales",
     "update_scales",

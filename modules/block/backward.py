@@ -2,6 +2,7 @@
 
 import functools
 
+import torch
 from torch import Tensor
 
 from te_norms.activations.dispatch import activation_backward, activation_forward
@@ -15,6 +16,7 @@ from te_norms.norms.dispatch import norm_rebuild
 from te_norms.norms.stage import norm_gradients
 from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.slots import GemmSlots, Slot
+from te_norms.runtime.checks import check_saved
 from te_norms.runtime.shapes import reshaped, row_count
 from te_norms.runtime.steps import from_torch, launched_together
 
@@ -72,11 +74,24 @@ def _through_source(plan: Plan, saved: Saved, grads: Results, dx: Outputs | None
     return _source_gradients(plan, saved, grads, dx), rebuild and _rebuild_first_input(plan, saved, rebuild)
 
 
+def _check_parameters(saved: Saved, device: torch.device) -> None:
+    for layer in saved.layers:
+        for weight in layer.weight_parts:
+            check_saved("a weight", weight, layer.weight_shape, device)
+        check_saved("a bias", layer.bias, layer.weight_shape[:1], device)
+    if saved.source is not None:
+        check_saved("the input", saved.source.x, saved.input_shape, device)
+        check_saved("the norm's weight", saved.source.weight, saved.input_shape[-1:], device)
+        check_saved("the norm's bias", saved.source.bias, saved.input_shape[-1:], device)
+
+
 def backward_pass(
     plan: Plan, saved: Saved, grads: Results, slots: tuple[GemmSlots, ...], deliveries: tuple[Delivery | None, ...]
 ) -> Inputs:
     """The gradient of each input that needs one."""
     saved = saved._replace(layers=tuple(map(with_joined_weight, plan.layers, saved.layers)))
+    if grads.output is not None:
+        _check_parameters(saved, grads.output.device)
     first, others, gradient = Layer(), [Layer()] * (len(plan.layers) - 1), None
     with launched_together("sums"):
         if grads.output is not None:

@@ -7,15 +7,16 @@ from torch import Tensor
 
 from te_norms.modules.block.backward import backward_pass
 from te_norms.modules.block.forward import forward_pass
-from te_norms.modules.block.layer import Delivery
+from te_norms.modules.block.layer import Delivery, Layer
+from te_norms.modules.block.partial import demanded
 from te_norms.modules.block.plan import Plan
 from te_norms.modules.block.tensors import Inputs, Results
 from te_norms.quantization.delayed import ScalingState, Slots
-from te_norms.runtime.internals import saved_tensor_hooks
+from te_norms.runtime.internals import backward_keeps_graph, saved_tensor_hooks
 from te_norms.runtime.layouts import Described
-from te_norms.runtime.ops import refuse_double_backward
 from te_norms.runtime.replay import called, is_rehearsal, replayed
 from te_norms.runtime.stash import Stash, stash, unstash
+from te_norms.runtime.transforms import refuse_unusual_backward
 
 _TO_AUTOGRAD = (None, None)  # no layer's weight gradient has a `Delivery`
 
@@ -28,6 +29,7 @@ class Context(NamedTuple):
     slots: Slots | Described
     state: ScalingState | None
     deliveries: tuple[Delivery, ...] | None
+    defers: bool  # the weights' gradients wait for `backward_dw`
 
 
 def _forward(plan: Plan, pooled: bool, inputs: Inputs, slots: Slots) -> tuple[Results, Stash]:
@@ -43,26 +45,43 @@ def _backward(plan: Plan, deliveries: Any, places: Any, tensors: Any, slots: Slo
     return backward_pass(plan, unstash(places, saved), Results(*grads), slots, deliveries or _TO_AUTOGRAD).flat()
 
 
+def _plan_for_this_pass(ctx: Any) -> Plan:
+    plan = ctx.context.plan
+    wanted = demanded(ctx, ctx.is_tensor, plan.gradient_dtypes)
+    if ctx.context.defers and wanted.flat() != plan.gradient_dtypes:
+        # `backward_dw` asks for them, whatever the passes do; once, however the backward is split.
+        pairs = zip(Inputs.from_flat(plan.gradient_dtypes).layers, wanted.layers, strict=True)
+        layers = [Layer(None if ctx.has_run else whole.weight, part.bias) for whole, part in pairs]
+        wanted = wanted._replace(layers=tuple(layers))
+    ctx.is_weight_pass, ctx.has_run = ctx.has_run and not ctx.had_weights, True
+    ctx.had_weights = any(layer.weight for layer in wanted.layers)
+    return plan.for_gradients(wanted.flat())
+
+
 class Block(torch.autograd.Function):
     """Takes the inputs twice: by name, and then flat, for autograd to see."""
 
     @staticmethod
-    def forward(ctx: Any, context: Context, inputs: Inputs | Described, *_flat: Tensor | None) -> tuple[Any, ...]:
-        plan, device, slots, _, deliveries = context
+    def forward(ctx: Any, context: Context, inputs: Inputs | Described, *flat: Tensor | None) -> tuple[Any, ...]:
+        plan, device, slots, _, deliveries, _ = context
         run = replayed if plan.call.structure.sharding is None else called  # a replay has no collectives
         # Hooks, such as a checkpoint's, expect the same tensors from a forward and its recompute, replayed or not.
         pooled = deliveries is None and saved_tensor_hooks(True) is None
         results, (saved, places) = run(_forward, (plan, pooled), device, inputs, slots)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
-        ctx.context, ctx.places = context, places
+        ctx.context, ctx.places, ctx.has_run = context, places, False
+        ctx.is_tensor = [tensor is not None for tensor in flat]
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
-        plan, device, slots, state, deliveries = ctx.context
+        refuse_unusual_backward(grads[0])
+        plan, device, slots, state, deliveries, _ = ctx.context
+        # Asking what this pass needs takes host time, so a lone pass that can only waste work does not.
+        if (ctx.has_run or deliveries is not None or backward_keeps_graph()) and not torch.compiler.is_compiling():
+            plan = _plan_for_this_pass(ctx)
         if state is not None and grads[0] is not None:
-            state.backward_seen = True
+            state.note_gradient_amax()
         run = replayed if plan.call.structure.sharding is None and deliveries is None else called
         return None, None, *run(_backward, (plan, deliveries), device, ctx.places, (grads, ctx.saved_tensors), slots)

@@ -74,7 +74,7 @@ def layer_forward(plan: LayerPlan, layer: Layer, x: Outputs, rows: int, request:
         saved = saved._replace(
             weight_parts=parts, weight_scale=weight.scale, bias=layer.bias if plan.runs_again else None
         )
-    return _as_requested(request, forward_product(gemms, x, weight, layer.bias, rows, layer.weight.shape[0])), saved
+    return _as_requested(request, forward_product(gemms, x, weight, layer.bias, rows, *layer.weight.shape)), saved
 
 
 def with_joined_weight(plan: LayerPlan, saved: SavedLayer) -> SavedLayer:
@@ -95,7 +95,7 @@ def _cast_weight_again(saved: SavedLayer, request: Request) -> Outputs:
 def layer_forward_again(plan: LayerPlan, saved: SavedLayer, x: Outputs, rows: int) -> Tensor:
     """The forward's result, from the forward's scales."""
     weight = _cast_weight_again(saved, plan.gemms.weight._replace(columnwise=False, scale_may_be_unset=False))
-    return forward_product(plan.gemms, x, weight, saved.bias, rows, saved.weight_shape[0])
+    return forward_product(plan.gemms, x, weight, saved.bias, rows, *saved.weight_shape)
 
 
 def _input_gradient(
@@ -105,7 +105,7 @@ def _input_gradient(
     if not gemms.needs.input:
         return None
     weight = saved.weight or _cast_weight_again(saved, gemms.weight_rebuild).for_backward()  # type: ignore[arg-type]
-    dx = input_gradient(gemms, gradient, weight, rows, saved.weight_shape[1])
+    dx = input_gradient(gemms, gradient, weight, rows, *saved.weight_shape)
     if plan.sharding is not None:
         dx = column.reduce_input_gradient(plan.sharding, dx, input_shape)
     return _as_requested(request, dx)
@@ -130,6 +130,6 @@ def layer_backward(
     dweight = None
     if plan.gemms.needs.weight is not None:
         left, right = gradient.for_backward(), saved.input or rebuilt.for_backward()  # type: ignore[union-attr]
-        multiply = functools.partial(weight_gradient, plan.gemms, left, right, *saved.weight_shape)
+        multiply = functools.partial(weight_gradient, plan.gemms, left, right, rows, *saved.weight_shape)
         dweight = multiply() if deliver is None else deliver(multiply, (left.data, right.data))
     return upstream, Layer(dweight, gradient.column_sums)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -58,6 +59,8 @@ class Plan:
     saves_source: bool
     saves_hidden: bool
     gathers: Sharding | None  # the first layer takes the tokens of all these ranks
+    gradient_dtypes: tuple[torch.dtype | None, ...]
+    for_gradients: Callable[..., "Plan"]  # this plan with fewer of those, whose backward reads what this one saved
 
 
 @functools.lru_cache(maxsize=4096)
@@ -119,4 +122,6 @@ def plan_block(
         saves_source=bool(first.input_rebuild or (structure.norm and (first.needs.input or runs_again))),
         saves_hidden=needs_hidden and not runs_again,
         gathers=gathers,
+        gradient_dtypes=gradient_dtypes,
+        for_gradients=lambda dtypes: plan_block(call, device, dtypes, maybe_unset, caches_weights),
     )

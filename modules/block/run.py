@@ -12,8 +12,7 @@ from te_norms.modules.block.plan import Call, Plan, plan_block
 from te_norms.modules.block.tensors import Inputs
 from te_norms.modules.block.weight_gradients import Accumulation, deliveries_for, with_main_grad_dtypes
 from te_norms.quantization.cast import cast
-from te_norms.quantization.delayed import Scaling, ScalingState
-from te_norms.quantization.delayed_update import SMALLEST_AMAX
+from te_norms.quantization.delayed import STEP_WITHOUT_GRADIENT, EagerScaling, Scaling, ScalingState
 from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.recall import may_see_backward
 from te_norms.quantization.slots import GemmSlots, Slot
@@ -31,8 +30,8 @@ def _slots_for(scaling: Scaling | None, records: bool, casts: bool) -> Any:
         return _NO_SLOTS
     if not casts:  # calibration
         return tuple(GemmSlots(*(Slot(None, slot.amax) for slot in gemm)) for gemm in scaling.slots(records))
-    if isinstance(scaling, ScalingState):
-        return scaling.recording_slots if records else scaling.reading_slots
+    if isinstance(scaling, EagerScaling):
+        return scaling.recording if records else scaling.reading
     return scaling.slots(records)
 
 
@@ -64,15 +63,12 @@ def _with_cached_weights(plan: Plan, inputs: Inputs, cache: list[Outputs], slots
     )
 
 
-def _mark_as_stepped(x: Tensor, scaling: Scaling) -> None:
-    """For a frozen module, which no backward reaches: an update skips a module whose gradient amaxes are all 0.
-
-    The amax written here is too small to enter the history, so only the forward scales move.
-    """
-    tiny = x.new_full((1,), SMALLEST_AMAX / 2, dtype=torch.float32)
-    cast(Request(torch.float32), tiny, None, scaling.slots(True)[0].gradient.amax)
-    if isinstance(scaling, ScalingState):
-        scaling.backward_seen = True
+def _end_step_without_gradient(x: Tensor, scaling: Scaling, state: ScalingState | None) -> None:
+    """For a frozen module, which no backward reaches: an update skips a module whose gradient amaxes are all 0."""
+    if (amax := scaling.slots(True)[0].gradient.amax) is not None:
+        cast(Request(torch.float32), x.new_full((1,), STEP_WITHOUT_GRADIENT, dtype=torch.float32), None, amax)
+    if state is not None:
+        state.note_gradient_amax()
 
 
 @graph_entry
@@ -106,8 +102,9 @@ def run_block(
         # A reentrant checkpoint's recompute will find the cache filled, so its first forward records the amax.
         slots = _NO_SLOTS.nest if scaling is None else scaling.slots(may_see_backward() or calibrating)
         inputs = _with_cached_weights(plan, inputs, weight_cache, slots)
+    state = scaling.state if isinstance(scaling, EagerScaling) else None
     if scaling is not None and training and not any(gradient_dtypes):
-        _mark_as_stepped(inputs.x, scaling)
-    state = scaling if isinstance(scaling, ScalingState) else None
-    context = Context(plan, device, _slots_for(scaling, training or calibrating, casts), state, deliveries)
+        _end_step_without_gradient(inputs.x, scaling, state)
+    slots = _slots_for(scaling, training or calibrating, casts)
+    context = Context(plan, device, slots, state, deliveries, deferred is not None)
     return Block.apply(context, described if described is not None and described.nest is inputs else inputs, *flat)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from te_norms.modules.block.layer import Delivery, Layer
+from te_norms.modules.block.partial import is_weight_pass_for, refuse_split_backward
 from te_norms.modules.block.tensors import Inputs
 from te_norms.runtime.checks import check_companion
 from te_norms.runtime.internals import version_of
@@ -45,7 +46,7 @@ def with_main_grad_dtypes(dtypes: tuple[Any, ...], accumulations: Sequence[Accum
 def _placeholder(weight: Tensor) -> Tensor | None:
     """Megatron's gradient hooks need autograd to get something, and a flag that tells them to ignore it."""
     if not hasattr(weight, "grad_added_to_main_grad"):
-        return None
+        return torch.zeros_like(weight) if is_weight_pass_for(weight) else None
     weight.grad_added_to_main_grad = True
     return torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)
 
@@ -66,6 +67,8 @@ def _deliver(
             torch.autograd.backward(weight, gradient)
 
     if deferred is None:
+        if torch.compiler.is_compiling():
+            refuse_split_backward()
         settle()
     else:
         deferred.append(settle)

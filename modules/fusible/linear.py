@@ -75,6 +75,14 @@ class Linear(FP8Module):
     def bias(self) -> Tensor | None:
         return self.basic_ops._modules["1"].bias if self.use_bias else None
 
+    @property
+    def accumulate_into_main_grad(self) -> bool:
+        return self.fuse_wgrad_accumulation
+
+    @accumulate_into_main_grad.setter
+    def accumulate_into_main_grad(self, value: bool) -> None:
+        self.fuse_wgrad_accumulation = value
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "bias" and not self.use_bias:
             raise ValueError("this Linear was made with bias=False")

@@ -17,7 +17,8 @@ from te_norms.quantization.spec import Spec
 from te_norms.quantization.tensor import QuantizedTensor
 from te_norms.runtime.checks import check_input
 from te_norms.runtime.device import capabilities
-from te_norms.runtime.ops import graph_entry, refuse_double_backward
+from te_norms.runtime.ops import graph_entry
+from te_norms.runtime.transforms import refuse_unusual_backward
 
 
 class _RoundGradient(torch.autograd.Function):
@@ -28,7 +29,7 @@ class _RoundGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        refuse_double_backward()
+        refuse_unusual_backward(grad)
         request = rounding_request(ctx.spec, grad.dtype)
         return decoded(request, cast(request, grad, None, None)).view(grad.shape), None
 

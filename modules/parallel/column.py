@@ -25,7 +25,7 @@ def _shared_scale(sharding: Sharding, spec: Spec, dtype: torch.dtype, x: Tensor,
     amax, given = bits[:1].view(torch.float32), (-bits[1:]).view(torch.float32)
     if slot.amax is not None:
         cast(Request(torch.float32), amax, None, slot.amax)  # only an op can raise an amax from inside a graph
-    return torch.where(given > 0, given, reference.scales_from_amax(amax, spec)[0])
+    return reference.chosen_scale(given, reference.scales_from_amax(amax, spec)[0])
 
 
 def _scales_stay_local(spec: Spec, request: Request, run_length: int) -> bool:

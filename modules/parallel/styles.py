@@ -98,7 +98,7 @@ class _Style(ParallelStyle):
             module.register_parameter(name, nn.Parameter(shard, parameter.requires_grad))
         group, rank = device_mesh.get_group().group_name, device_mesh.get_local_rank()
         sharding = Sharding(group, size, rank, self._column, self._row, self.sequence_dim, module._gated and size > 1)
-        module.tp_size, module.sequence_parallel = size, self.sequence_dim is not None
+        vars(module).update(tp_size=size, sequence_parallel=self.sequence_dim is not None)
         module._parallel = _MeshBoundary(sharding, device_mesh, self.use_local_output)
         module._scaling.move(module._device())
         return module

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from te_norms.modules.binding import fp8_modules, update_hooks
-from te_norms.modules.block.weight_cache import versions_of
-from te_norms.quantization.autocast import CONTEXT, Settings, autocast
+from te_norms.quantization.autocast import Settings, autocast, enclosing_settings
 from te_norms.quantization.recall import in_backward
+from te_norms.runtime.changes import Snapshot
 from te_norms.runtime.internals import tree_flatten, tree_unflatten
 
 MICROBATCH = "is_first_microbatch"
@@ -110,6 +110,7 @@ class GraphedForward:
         self._training = self._module.training
         self._members = fp8_modules(self._module)
         self._recipes = self._recipes_under(self._settings)
+        self._delayed_members = [member for member in self._members if member._scaling.graphed]
         self._cached_versions: Any = None
         self._runs = 0
         self._inner_updates = [hook for child in self._module.children() for hook in update_hooks(child)]
@@ -119,7 +120,7 @@ class GraphedForward:
 
     def _check_recipe(self) -> None:
         kept_out_of_fp8 = self._settings is not None and self._settings.recipe is None
-        if not kept_out_of_fp8 and self._recipes_under(CONTEXT.settings or self._settings) != self._recipes:
+        if not kept_out_of_fp8 and self._recipes_under(enclosing_settings() or self._settings) != self._recipes:
             raise RuntimeError(f"{type(self._module).__name__} was graphed under another recipe than it is called in")
 
     def _capture_for(self, kwargs: dict[str, Any]) -> Capture:
@@ -131,7 +132,7 @@ class GraphedForward:
         return self._captures[0 if first else 1]
 
     def _check_weights_are_cached(self, first: bool) -> None:
-        versions = versions_of(list(self._module.parameters()))
+        versions = Snapshot(self._module.parameters())
         if first:
             self._cached_versions = versions
         elif versions != self._cached_versions:
@@ -143,7 +144,7 @@ class GraphedForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._module.training != self._training:
-            with _entered(CONTEXT.settings or self._settings):
+            with _entered(enclosing_settings() or self._settings):
                 return self._eager(*args, **kwargs)
         capture, call = self._capture_for(kwargs), _call_tree(args, kwargs)
         tensors = tensors_in(call)
@@ -157,6 +158,8 @@ class GraphedForward:
         with _entered(self._settings):  # which updates delayed scales, unless an outer context has
             for update in self._inner_updates:  # a CUDA graph runs no hook of a submodule
                 update(self._module, args)
+            for member in self._delayed_members:  # nor their own start of a step
+                member._precision(member._scaling.scale.device)
             outputs = capture.forward(*tensors)
         self._runs += not in_backward()  # a recompute writes the same activations again
         node = next((out.grad_fn for out in outputs if out.grad_fn is not None), None)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from te_norms.modules.binding import fp8_modules
 from te_norms.modules.tools.graphed_forward import MICROBATCH, Capture, GraphedForward, tensors_in
-from te_norms.quantization.autocast import CONTEXT, Settings, autocast, updates_paused
+from te_norms.quantization.autocast import Settings, autocast, enclosing_settings, updates_paused
 from te_norms.quantization.delayed import ScalingState
 from te_norms.quantization.recipes import Recipe
 from te_norms.runtime.checks import check_size, refuse_unless_default
@@ -56,7 +56,7 @@ def _settings_for(enabled: bool | None, options: dict[str, Any]) -> Settings | N
     if enabled is None and recipe is None and not calibrating:
         if group is not None:
             raise ValueError("amax_reduction_group needs a recipe")
-        return CONTEXT.settings
+        return enclosing_settings()
     return autocast(not calibrating if enabled is None else enabled, calibrating, recipe, group)._settings
 
 

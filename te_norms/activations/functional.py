@@ -13,14 +13,16 @@ from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.quantizers import Quantizer, order_for
 from te_norms.quantization.slots import Slot
 from te_norms.quantization.tensor import anchor_and_parts, mark_constant
-from te_norms.runtime.checks import check_companion, check_dtype, check_input
-from te_norms.runtime.ops import graph_entry, refuse_double_backward
+from te_norms.runtime.checks import check_companion, check_dtype, check_input, check_saved
+from te_norms.runtime.ops import graph_entry
 from te_norms.runtime.replay import is_rehearsal, replayed
 from te_norms.runtime.steps import empty
+from te_norms.runtime.transforms import refuse_unusual_backward
 
 
 def _activation_backward(act: Activation, request: Request, tensors: tuple[Any, ...]) -> Outputs:
     dy, x, up, bias = tensors
+    check_saved("the bias", bias, (x.shape[-1] * (1 if up is None else 2),), dy.device)
     return activation_backward(act, request, NO_REBUILD, dy, x, up, bias, None, None, None).input
 
 
@@ -62,7 +64,7 @@ class _Activate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
+        refuse_unusual_backward(dy)
         if dy is None:
             return (None,) * 7
         x, up, bias = ctx.saved_tensors

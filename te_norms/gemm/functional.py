@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from te_norms.gemm.flops import count_product
 from te_norms.gemm.matmul import fp8_matmul
 from te_norms.gemm.routes import plan_product
 from te_norms.quantization.spec import Spec
@@ -11,6 +12,7 @@ from te_norms.runtime.checks import check_companion, check_dtype, check_same_dev
 from te_norms.runtime.device import capabilities
 from te_norms.runtime.ops import graph_entry
 from te_norms.runtime.shapes import as_matrix
+from te_norms.runtime.transforms import refuse_transforms
 
 _Operand = tuple[Spec, Tensor, Tensor]
 _NO_GRADIENT = "scaled_matmul has no gradient: train through te_norms.Linear, or detach its operands"
@@ -34,6 +36,7 @@ def _multiply(a: _Operand, b: _Operand, bias: Tensor | None, out_dtype: torch.dt
     product = plan_product(a[0], b[0], out_dtype, capabilities(a[1].device), fast, exact)
     if fast and product.route not in ("tensor", "row", "folded", "decoded"):
         raise ValueError(f"fast_accumulation is not available for {product.route} scales")
+    count_product(a[1].shape[0], *b[1].shape)
     return fp8_matmul(product, a[1], a[2], b[1], b[2], bias, a[1].shape[0], b[1].shape[0])
 
 
@@ -60,6 +63,7 @@ def scaled_matmul(
     `fast_accumulation` lets Hopper sum in less than fp32. `exact` decodes MXFP8 operands where they would be folded.
     """
     left, right = _operand("a", a), _operand("b", b)
+    refuse_transforms((a._anchor, b._anchor, bias))
     if len(b.shape) != 2 or a.shape[-1] != b.shape[-1]:
         raise ValueError(f"a @ b.T needs shapes (..., K) and (N, K), got {tuple(a.shape)} and {tuple(b.shape)}")
     check_same_device("b", right[1], left[1])

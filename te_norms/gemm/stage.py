@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from te_norms.gemm.flops import count_product
 from te_norms.gemm.matmul import fp8_matmul
 from te_norms.gemm.routes import Product, folded, padding_for, plan_product, route_for
 from te_norms.quantization.cast import cast, recast
@@ -131,23 +132,32 @@ def _times_input(gradient: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.mm(left, right).to(dtype)
 
 
-def forward_product(plan: LinearPlan, x: Outputs, weight: Outputs, bias: Tensor | None, rows: int, cols: int) -> Tensor:
-    if plan.fprop is not None:
-        return fp8_matmul(plan.fprop, x.data, x.scale_inv, weight.data, weight.scale_inv, bias, rows, cols)
-    return from_torch((rows, cols), plan.dtype, _linear, x.dense, weight.dense, bias)
+def forward_product(
+    plan: LinearPlan, x: Outputs, weight: Outputs, bias: Tensor | None, tokens: int, outputs: int, inputs: int
+) -> Tensor:
+    """Each of the three products takes the layer's sizes without their padding."""
+    if plan.fprop is None:
+        return from_torch((tokens, outputs), plan.dtype, _linear, x.dense, weight.dense, bias)
+    count_product(tokens, outputs, inputs)
+    return fp8_matmul(plan.fprop, x.data, x.scale_inv, weight.data, weight.scale_inv, bias, tokens, outputs)
 
 
-def input_gradient(plan: LinearPlan, gradient: Outputs, weight: Matrix, rows: int, cols: int) -> Tensor:
-    if plan.dgrad is not None:
-        return fp8_matmul(plan.dgrad, gradient.data, gradient.scale_inv, *weight, None, rows, cols)
-    return from_torch((rows, cols), plan.dtype, _times_weight, gradient.dense, weight.data)
+def input_gradient(
+    plan: LinearPlan, gradient: Outputs, weight: Matrix, tokens: int, outputs: int, inputs: int
+) -> Tensor:
+    if plan.dgrad is None:
+        return from_torch((tokens, inputs), plan.dtype, _times_weight, gradient.dense, weight.data)
+    count_product(tokens, inputs, outputs)
+    return fp8_matmul(plan.dgrad, gradient.data, gradient.scale_inv, *weight, None, tokens, inputs)
 
 
-def weight_gradient(plan: LinearPlan, gradient: Matrix, x: Matrix, rows: int, cols: int) -> Tensor:
-    assert plan.needs.weight is not None
-    if plan.wgrad is not None:
-        return fp8_matmul(plan.wgrad, *gradient, *x, None, rows, cols)
-    return from_torch((rows, cols), plan.needs.weight, _times_input, gradient.data, x.data, plan.needs.weight)
+def weight_gradient(plan: LinearPlan, gradient: Matrix, x: Matrix, tokens: int, outputs: int, inputs: int) -> Tensor:
+    dtype = plan.needs.weight
+    assert dtype is not None
+    if plan.wgrad is None:
+        return from_torch((outputs, inputs), dtype, _times_input, gradient.data, x.data, dtype)
+    count_product(outputs, inputs, tokens)
+    return fp8_matmul(plan.wgrad, *gradient, *x, None, outputs, inputs)
 
 
 def rounding_request(spec: Spec, dtype: torch.dtype) -> Request:

@@ -25,9 +25,10 @@ from te_norms.quantization.quantizers import Quantizer, order_for
 from te_norms.quantization.tensor import anchor_and_parts, mark_constant
 from te_norms.runtime.checks import check_companion, check_dtype, check_float_tensor, check_input
 from te_norms.runtime.dtensor import TokenShards, is_dtensor
-from te_norms.runtime.ops import graph_entry, refuse_double_backward
+from te_norms.runtime.ops import graph_entry
 from te_norms.runtime.replay import is_rehearsal, replayed
 from te_norms.runtime.steps import empty
+from te_norms.runtime.transforms import refuse_unusual_backward
 
 
 class NormCall(NamedTuple):
@@ -97,7 +98,7 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
+        refuse_unusual_backward(grads[0])
         tensors: tuple[Any, ...] = (grads[0], grads[-1], *ctx.saved_tensors)
         return None, None, *replayed(_norm_gradients, (ctx.options, ctx.wanted), tensors[2].device, tensors)
 

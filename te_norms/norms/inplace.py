@@ -17,7 +17,7 @@ from te_norms.runtime.checks import check_float_tensor, check_input
 from te_norms.runtime.internals import dispatch_mode_count
 from te_norms.runtime.ops import graph_entry
 from te_norms.runtime.options import decode, encode
-from te_norms.runtime.shapes import as_matrix, has_even_rows, row_count
+from te_norms.runtime.shapes import as_matrix, has_even_rows, row_count, with_own_memory
 
 # A tile of narrower rows can have fewer elements than threads, and one warp could then read what another has written.
 _MIN_DIRECT_WIDTH = 32
@@ -35,7 +35,7 @@ def _refuse_overlap(x: Tensor, residual: Tensor, weight: Tensor | None) -> None:
 
 def _writable_rows(x: Tensor) -> Tensor | None:
     """`x` as a kernel can write it, if it can."""
-    if x.shape[-1] < _MIN_DIRECT_WIDTH:
+    if x.shape[-1] < _MIN_DIRECT_WIDTH or with_own_memory(x) is not x:
         return None
     if x.is_contiguous():
         return x

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from te_norms.norms.dispatch import norm_backward
 from te_norms.norms.types import GradientDtypes, NormOptions
-from te_norms.runtime.checks import check_choice, check_companion, check_eps
+from te_norms.runtime.checks import check_choice, check_companion, check_eps, check_saved
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]  # input, residual, weight, bias
 CASTING_MODES = {"fp32": "fp32", "gemma": "fp32", "llama": "llama", "none": "none"}
@@ -78,6 +78,8 @@ def norm_gradients(
     if dy is None:
         dx, dresidual = (None if dtype is None or dsummed is None else dsummed.to(dtype) for dtype in wanted[:2])
         return dx, dresidual, None, None
+    check_saved("the norm's input", normalised, dy.shape, rstd.device)
+    check_saved("the norm's weight", weight, dy.shape[-1:], rstd.device)
     computed = _computed(wanted)
     dsummed = None if computed.input is None else dsummed
     dx, dresidual, dweight, dbias = norm_backward(options, computed, dy, normalised, mean, rstd, weight, dsummed)

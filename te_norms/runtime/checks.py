@@ -29,6 +29,8 @@ def check_float_tensor(name: str, x: Tensor) -> None:
             raise TypeError(
                 f"{name} is a DTensor, which only the norms and modules under a te_norms.parallel style take"
             )
+    if x.is_nested:
+        raise TypeError(f"{name} is a nested tensor: pass its packed `values()`")
     if x.dtype not in FLOAT_DTYPES:
         check_dtype(name, x.dtype)
 
@@ -61,6 +63,13 @@ def check_companion(name: str, tensor: Tensor | None, shape: Sequence[int], x: T
             f"{name} has shape {tuple(tensor.shape)}, but an input of shape {tuple(x.shape)} needs {tuple(shape)}"
         )
     check_same_device(name, tensor, x)
+
+
+def check_saved(name: str, tensor: Tensor | None, shape: Sequence[int], device: torch.device) -> None:
+    """Autograd does not notice when a saved parameter is given other data, as `module.to` does."""
+    if tensor is not None and (tensor.device != device or tuple(tensor.shape) != tuple(shape)):
+        change = f"moved from {device} to {tensor.device}" if tensor.device != device else "changed its shape"
+        raise ValueError(f"{name} has {change} between the forward and its backward")
 
 
 def check_eps(eps: float) -> None:

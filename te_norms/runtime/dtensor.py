@@ -12,11 +12,6 @@ def is_dtensor(x: object) -> bool:
     return type(x).__name__ == "DTensor"
 
 
-def with_own_memory(x: Any) -> Tensor:
-    """`x` as a kernel can read it. An asynchronous collective returns a wrapper whose address is 0."""
-    return x.trigger_wait() if type(x).__name__ == "AsyncCollectiveTensor" else x
-
-
 class TokenShards:
     """How the tokens of the DTensor `x` lie on its mesh. Partial sums and shards of the last `dims` are gathered."""
 

@@ -100,6 +100,9 @@ FakeTensor = _class_or_stand_in(_find("torch._subclasses.fake_tensor:FakeTensor"
 DispatchMode = _class_or_stand_in(_find("torch.utils._python_dispatch:TorchDispatchMode", "`monitor` cannot run"))
 
 
+dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", "FP8 FLOPs go uncounted", list)
+
+
 def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
@@ -123,8 +126,32 @@ call_after_backward = _find("torch.autograd:Variable._execution_engine.queue_cal
 version_of = _find("torch:Tensor._version.__get__", "FP8 copies of tensors are never reused", lambda _: float("nan"))
 
 
+_WHOLE_BACKWARD = "each part of a split backward computes every gradient"
+backward_keeps_graph = _find("torch._C:_autograd._get_current_graph_task_keep_graph", _SLOWER, lambda: True)
+_will_execute = _find("torch._C:_will_engine_execute_node", _WHOLE_BACKWARD, lambda _: True)
+is_zero_tensor = _find("torch:Tensor._is_zerotensor", _SLOWER, lambda tensor: not tensor.data_ptr())
+
+
+def is_returned(node: Any) -> bool:
+    """Whether `torch.autograd.grad` is running, and must return the gradient of the leaf that `node` stands for."""
+    try:
+        _will_execute(node)
+    except RuntimeError:  # for just that case, torch refuses the question
+        return True
+    return False
+
+
+def is_demanded(node: Any) -> bool:
+    """Whether the running backward pass needs the gradient that goes to `node`."""
+    try:
+        return node is not None and _will_execute(node)
+    except RuntimeError:
+        return True
+
+
 _TRANSFORMS = "torch.func's transforms give torch's own errors"
 function_transform_active = _find("torch._C:_are_functorch_transforms_active", _TRANSFORMS, lambda: False)
+is_batched_gradient = _find("torch._C:_functorch.is_legacy_batchedtensor", _TRANSFORMS, lambda _: False)
 _forward_ad = torch.autograd.forward_ad
 
 

@@ -51,6 +51,9 @@ def _examples(arguments: Sequence[Any], device: torch.device, values: list[Any],
             raise ValueError(f"a kernel on {device} was given a tensor on {argument.device}")
         else:
             address = argument.data_ptr()
+            if isinstance(argument, torch.Tensor) and (argument.is_neg() or (not address and argument.numel())):
+                cause = "is a negated view" if address else "has no memory: its storage may have been freed"
+                raise ValueError(f"a kernel was given a tensor of shape {tuple(argument.shape)} that {cause}")
             example = pointer_to(argument.dtype, not address % 16)
             values.append(address)
         examples.append(example)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from te_norms.runtime.internals import function_mode_count, function_modes_disabled
+from te_norms.runtime.internals import function_mode_count, function_modes_disabled, is_zero_tensor
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
@@ -47,7 +47,9 @@ def _outline(nest: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
     for item in nest:
         if type(item) in _PLAIN_TYPES:
             tensors.append(item)
-            item = Tensor, item.shape, item.stride(), item.dtype, item.device, item.data_ptr() & 15
+            if not (address := item.data_ptr()) or item.is_neg() or is_zero_tensor(item):
+                raise RuntimeError("its values are not at its address")
+            item = Tensor, item.shape, item.stride(), item.dtype, item.device, address & 15
         elif item is None:
             pass
         elif isinstance(item, tuple):

@@ -16,6 +16,7 @@ from te_norms.runtime.internals import declare_ordered_effect, dispatch_mode_cou
 from te_norms.runtime.layouts import leaves as leaves_of
 from te_norms.runtime.options import decode, encode, specialized
 from te_norms.runtime.released import RELEASED_OP_NAMES
+from te_norms.runtime.transforms import refuse_transforms
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("te_norms", "FRAGMENT")
@@ -112,6 +113,7 @@ def graph_entry(function: _Function) -> _Function:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
+        refuse_transforms(arguments)
         if not torch.compiler.is_dynamo_compiling():
             return function(*arguments)
         # Dynamo runs imports as it traces. Registering here keeps it, and Triton, out of `import te_norms`.
@@ -159,8 +161,3 @@ def effect(schema: str, fake: Callable[..., Any] = lambda *_: None) -> Callable[
 def lazy_module(name: str) -> Callable[[], Any]:
     """A getter for a module that needs Triton."""
     return functools.cache(functools.partial(importlib.import_module, name))
-
-
-def refuse_double_backward() -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError("te_norms ops have no second derivative: call backward without create_graph=True")

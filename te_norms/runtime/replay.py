@@ -26,8 +26,8 @@ _pauses: list[None] = []
 
 def _record(function: Any, options: Options, device: torch.device, layouts: tuple[Layouts, ...]) -> Any:
     while True:
-        RECORDING.recorder = recorder = Recorder(device)
         try:
+            RECORDING.recorder = recorder = Recorder(device)
             arguments = [filled(each.outline, recorder.size_parameter, recorder.tensor_parameter) for each in layouts]
             with recorder:
                 results = function(*options, *arguments)

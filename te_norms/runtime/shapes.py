@@ -2,10 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from te_norms.runtime.dtensor import with_own_memory
+from te_norms.runtime.internals import is_zero_tensor
 from te_norms.runtime.sizes import derived
 from te_norms.runtime.stand_in import StandIn, packed_strides, view_of
 
@@ -43,12 +45,22 @@ def has_even_rows(x: Tensor) -> bool:
     return _row_stride(x.shape, x.stride()) >= 0
 
 
+def with_own_memory(x: Any) -> Any:
+    """`x` with its values at its address, which is all that a kernel sees."""
+    if not isinstance(x, Tensor):  # `None`, or a recording's stand-in
+        return x
+    if type(x).__name__ == "AsyncCollectiveTensor":
+        x = x.trigger_wait()  # type: ignore[attr-defined]
+    if is_zero_tensor(x):  # the gradient of `sgn`, for one
+        return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+    return x.resolve_neg()
+
+
 def strided_rows(x: Tensor | None) -> tuple[Tensor | None, int]:
     """`x` as a kernel reads it: unit stride along each row, and the distance between rows. Copies only if it must."""
     if x is None:
         return None, 0
-    if type(x) is not Tensor:
-        x = with_own_memory(x)
+    x = with_own_memory(x)
     if not x.is_contiguous():
         if (stride := derived(_row_stride, x.shape, x.stride())) >= 0:
             return x, stride

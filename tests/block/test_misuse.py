@@ -72,3 +72,45 @@ def test_a_converted_encoder_evaluates_in_fp8():
         te.revert(model)
         assert 1e-3 < change < 0.2
         assert torch.equal(model(x, src_key_padding_mask=padding), expected)
+
+
+@pytest.mark.parametrize("kind", [te.LayerNormLinear, te.LayerNormMLP])
+def test_an_assigned_normalization_takes_effect(kind):
+    module, rms = kind(16, 16, device="cpu"), kind(16, 16, normalization="RMSNorm", device="cpu")
+    torch.nn.init.normal_(module.layer_norm_bias)
+    rms.load_state_dict(module.state_dict(), strict=False)
+    x = torch.randn(4, 16) + 1
+    before = module(x)
+    module.normalization = "RMSNorm"
+    assert torch.equal(module(x), rms(x))
+    with pytest.raises(ValueError, match="normalization must be one of"):
+        module.normalization = "rms"
+    assert module.normalization == "RMSNorm"
+    module.normalization = "LayerNorm"
+    assert torch.equal(module(x), before)
+
+
+def test_other_assigned_options_take_effect():
+    given = {"limit": 7.0}
+    module = te.LayerNormMLP(16, 16, activation="clamped_swiglu", activation_params=given, device="cpu")
+    x = torch.randn(4, 16)
+    before, given["limit"] = module(x), 0.01
+    assert torch.equal(module(x), before)
+    module.activation_params["limit"] = 0.01
+    assert not torch.equal(module(x), before)
+
+    norm, op = te.RMSNorm(16, device="cpu"), te.ops.Linear(16, 16, device="cpu")
+    norm.sequence_parallel, op.accumulate_into_main_grad = True, True
+    assert norm.weight.sequence_parallel
+    with pytest.raises(ValueError, match="sm_margin"):
+        norm.sm_margin = -1
+    with pytest.raises(RuntimeError, match="main_grad"):
+        op(x)
+
+
+@pytest.mark.parametrize("option", [{"parallel_mode": "row"}, {"sequence_parallel": True}, {"delay_wgrad_compute": 1}])
+def test_an_option_that_cannot_take_effect_is_refused(option):
+    module = te.Linear(16, 16, parallel_mode="column", tp_size=2, device="cpu")
+    with pytest.raises(AttributeError, match="cannot change after construction"):
+        setattr(module, *option.popitem())
+    module.parallel_mode, module.sequence_parallel = "column", False

@@ -49,7 +49,7 @@ def test_a_frozen_layers_delayed_scales_keep_up(compiles):
 @pytest.mark.parametrize("outer", [{"enabled": False}, {"recipe": "current"}], ids=str)
 def test_a_nested_delayed_autocast_reduces_and_updates(outer):
     module = layer()
-    two_ranks = mock.patch.object(delayed_update, "_reduces", lambda rule, group: True)
+    two_ranks = mock.patch.object(delayed_update, "reduces", lambda rule, group: True)
     with two_ranks, mock.patch.object(torch.distributed, "all_reduce") as all_reduce:
         with mock.patch.object(torch.distributed, "get_backend", lambda group: "gloo"):
             for _ in range(2):

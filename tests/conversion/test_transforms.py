@@ -84,7 +84,7 @@ def check_fallback(build, run, recipe, device, cause):
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-@pytest.mark.parametrize(("build", "recipe"), [(plain, None), (gated, "rowwise"), (FirstResult, "current")])
+@pytest.mark.parametrize(("build", "recipe"), [(plain, None), (gated, "delayed"), (FirstResult, "current")])
 def test_transforms(name, build, recipe, default_device):
     cause = "forward-mode" if "dual" in name else "jit.trace" if "jit" in name else "torch.func"
     check_fallback(build, TRANSFORMS[name], recipe, default_device, cause)

@@ -9,6 +9,7 @@ from tests.parallel.launch import assert_passed, run_once
 RECIPES = ("none", "delayed", "current", "rowwise", "blockwise", "mxfp8")
 ON_THE_KERNELS = [
     "tensor_parallel.styles_on_the_kernels-delayed",
+    "scaling_state.the_update_kernel_reads_its_own_rows",
     "dtensor_norms.kernels_read_the_result_of_an_asynchronous_collective",
 ]
 TWO_RANKS = [
@@ -18,6 +19,11 @@ TWO_RANKS = [
     "data_parallel.fsdp_with_recompute_and_mixed_precision",
     "data_parallel.fsdp_returns_a_bias_that_outlives_the_forward",
     *(f"data_parallel.amax_is_reduced_though_a_rank_skips_a_layer-{binding}" for binding in ("bound", "autocast")),
+    *(f"scaling_state.a_copy_on_one_rank_shifts_nothing-{binding}" for binding in ("bound", "autocast")),
+    "scaling_state.a_model_built_on_one_rank_shifts_no_bound_model",
+    *(f"scaling_state.scales_agree_without_a_start-{way}" for way in ("bypass", "open_autocast", "nested_group")),
+    "scaling_state.uneven_microbatches_in_one_autocast_do_not_communicate",
+    "scaling_state.other_shapes_are_refused",
     *(f"data_parallel.checkpoint_resumes_and_loads_in_one_process-{kind}" for kind in ("fsdp", "tp")),
     *(f"tensor_parallel.styles-{recipe}{sequence}" for sequence in ("", "-1") for recipe in RECIPES),
     "tensor_parallel.styles-none-0",
@@ -41,6 +47,7 @@ TWO_RANKS = [
     "dtensor_norms.mixed_arguments_are_refused",
     "dtensor_norms.no_dtensor_reaches_a_kernel",
     *(ON_THE_KERNELS if importlib.util.find_spec("triton") else ()),
+    "scaling_state.a_shifted_model_is_refused_under_autocast",  # last, since it leaves the ranks' positions apart
 ]
 FOUR_RANKS = [
     "data_parallel.fsdp_with_tp-none",

@@ -26,7 +26,8 @@ E4M3, E5M2 = te.DType.kFloat8E4M3, te.DType.kFloat8E5M2
 
 class AbsentDriver:
     def __init__(self, name):
-        self.target = GPUTarget("hip", name, 64) if name.startswith("gfx") else GPUTarget("cuda", int(name[3:]), 32)
+        warp = 64 if name.startswith("gfx9") else 32
+        self.target = GPUTarget("hip", name, warp) if name.startswith("gfx") else GPUTarget("cuda", int(name[3:]), warp)
 
     def get_current_target(self):
         return self.target

@@ -5,16 +5,16 @@ import torch
 from torch import nn
 
 import te_norms as te
-from te_norms.quantization.delayed import position_count
+from te_norms.quantization.positions import end_of_built
 from tests.conversion.models import RECIPES, assert_equal, step, tiny, tokens
 
 
 def test_losses_are_those_of_the_converted_model():
     model, batch = tiny("gpt2"), {"input_ids": tokens(), "labels": tokens()}
-    before, positions = repr(model), position_count()
+    before, positions = repr(model), end_of_built()
     comparison = te.compare(model, batch)
     assert repr(model) == before and model.training
-    assert position_count() == positions  # ranks match their delayed scales by these
+    assert end_of_built() == positions  # ranks match their delayed scales by these
     assert list(comparison.results) == list(RECIPES)
     stock = model.eval()(**batch)
     assert comparison.loss == pytest.approx(stock.loss.item(), abs=1e-5)

@@ -37,33 +37,37 @@ def no_host_sync():
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize(("bound", "entered"), BINDINGS)
-def test_a_whole_step_is_captured(bound, entered):
+@pytest.mark.parametrize(
+    ("bound", "entered", "way"),
+    [*((*binding, "call") for binding in BINDINGS), ("delayed", None, "forward"), (None, "delayed", "open autocast")],
+)
+def test_a_whole_step_is_captured(bound, entered, way):
     model, twin = twins(Block(GPU), bound)
     x, dy = (tensor.detach() for tensor in batch(0, model))
 
-    def stepper(model):
+    def stepper(model, way):
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True, capturable=True)
 
         def step():
             optimizer.zero_grad()
-            with under(entered):
-                y = model(x)
+            with under(entered if way == "call" else None):
+                y = model(x) if way == "call" else model.forward(x)
             y.backward(dy)
             optimizer.step()
             return y.detach()
 
         return step
 
-    step, eager_step = stepper(model), stepper(twin)
+    step, eager_step = stepper(model, way), stepper(twin, "call")
+    around = None if way == "call" else entered
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(stream), under(around):
         step(), step()
     torch.cuda.current_stream().wait_stream(stream)
     eager_step(), eager_step()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
+    with under(around), torch.cuda.graph(graph, stream=stream):
         y = step()
 
     for index in range(1, 5):
@@ -88,6 +92,32 @@ def test_reduce_overhead_replays_graphs(bound, entered):
     assert counters["inductor"]["cudagraph_skips"] == 0
     assert any(torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots.values())
     assert_same(record, train(twin, recipe=entered, steps=range(6)))
+
+
+@pytest.mark.parametrize("graphs", ["reduce-overhead", "graphed callable"])
+def test_a_graphed_part_moves_its_scales_when_the_root_is_gone_around(graphs):
+    model, twin = twins(nn.Sequential(Block(GPU)), "delayed")
+    if graphs == "reduce-overhead":
+        model[0].compile(fullgraph=True, mode=graphs)
+    else:
+        te.make_graphed_callables(model[0], (batch(1, model)[0],))
+    record = train(model, steps=range(4)) + train(model, model[0], steps=range(4, 8))
+    assert_same(record, train(twin, steps=range(8)))
+
+
+def test_a_captured_evaluation_checks_its_scales():
+    model, graph = linear(GPU), torch.cuda.CUDAGraph()
+    te.set_recipe(model, "delayed")
+    train(model)
+    x = batch(0, model)[0]
+    with torch.no_grad():
+        model(x)
+        with torch.cuda.graph(graph):
+            y = model(x)
+        model.weight.mul_(8)
+        graph.replay()
+        expected = nn.functional.linear(x, model.weight, model.bias)
+    assert (y - expected).norm() < 0.05 * expected.norm()
 
 
 def test_reduce_overhead_accumulates_into_main_grad():

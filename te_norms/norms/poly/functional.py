@@ -11,9 +11,17 @@ from te_norms.quantization.outputs import Request
 from te_norms.quantization.quantizers import Quantizer, order_for
 from te_norms.quantization.slots import Slot
 from te_norms.quantization.tensor import anchor_and_parts, mark_constant
-from te_norms.runtime.checks import check_companion, check_dtype, check_eps, check_float_tensor, check_input
+from te_norms.runtime.checks import (
+    check_companion,
+    check_dtype,
+    check_eps,
+    check_float_tensor,
+    check_input,
+    check_saved,
+)
 from te_norms.runtime.dtensor import TokenShards, is_dtensor
-from te_norms.runtime.ops import graph_entry, refuse_double_backward
+from te_norms.runtime.ops import graph_entry
+from te_norms.runtime.transforms import refuse_unusual_backward
 
 
 class _PolyNorm(torch.autograd.Function):
@@ -30,10 +38,12 @@ class _PolyNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
+        refuse_unusual_backward(dy)
         if dy is None:
             return (None,) * 6
-        return *poly_norm_backward(ctx.needs_input_grad[:3], dy, *ctx.saved_tensors), None, None, None
+        x, stats, weight, bias = ctx.saved_tensors
+        check_saved("the weight", weight, (3,), dy.device)
+        return *poly_norm_backward(ctx.needs_input_grad[:3], dy, x, stats, weight, bias), None, None, None
 
 
 @graph_entry

@@ -12,7 +12,7 @@ from te_norms.quantization.tiles import TilePlan
 from te_norms.runtime.device import Capabilities, capabilities
 from te_norms.runtime.launch import Launch
 from te_norms.runtime.reduce import sum_partials
-from te_norms.runtime.shapes import ceil_div, next_power_of_2, row_count, strided_rows
+from te_norms.runtime.shapes import ceil_div, next_power_of_2, packed, row_count, strided_rows
 from te_norms.runtime.tuning import MAX_RESIDENT_WIDTH, plan_cache
 
 _WIDE_STATISTICS = Launch(kernels.poly_wide_statistics_kernel, (4096,), 8)
@@ -44,7 +44,7 @@ def forward(
     amax: Tensor | None,
 ) -> None:
     device, width, rows = x.device, x.shape[-1], row_count(x)
-    inputs = (*strided_rows(x), weight.contiguous(), bias, stats)
+    inputs = (*strided_rows(x), packed(weight), packed(bias), stats)
     kind = (scale is not None, amax is not None, capabilities(device))
     if width > MAX_RESIDENT_WIDTH:
         _WIDE_STATISTICS(rows, device, (*inputs[:2], stats, eps, rows, width))
@@ -74,6 +74,6 @@ def backward(
     totals = (() if dweight is None else dweight.unbind()) + (() if dbias is None else (dbias,))
     partials = torch.empty(4, programs, 1, dtype=torch.float32, device=device) if totals else None
     sources = (*strided_rows(dy), *strided_rows(x))
-    _backward_launch(chunk)(programs, device, (sources, weight.contiguous(), stats, dx, partials, rows, width))
+    _backward_launch(chunk)(programs, device, (sources, packed(weight), stats, dx, partials, rows, width))
     if partials is not None:
         sum_partials(partials[3:] if dweight is None else partials, totals)

@@ -1,0 +1,43 @@
+"""A backward pass that is asked for only some gradients, as when a pipeline runs the inputs' and weights' apart."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_norms.modules.block.layer import Layer
+from te_norms.modules.block.tensors import Inputs
+from te_norms.runtime.internals import backward_keeps_graph, current_node, is_demanded, is_returned
+from te_norms.runtime.ops import effect
+
+
+def demanded(node: Any, is_tensor: list[bool], dtypes: tuple[torch.dtype | None, ...]) -> Inputs:
+    """Of the gradients with these flat `dtypes`, the dtypes of those that this pass through `node` needs.
+
+    Asking about one that `autograd.grad` returns is slow, so gradients that one kernel writes together count as one.
+    """
+    edges, wanted = iter(node.next_functions), Inputs.from_flat(dtypes)
+    nodes = Inputs.from_flat([next(edges)[0] if there else None for there in is_tensor])
+    layers = [
+        each if is_demanded(layer.weight) else Layer(None, each.bias if is_demanded(layer.bias) else None)
+        for layer, each in zip(nodes.layers, wanted.layers, strict=True)
+    ]
+    upstream = any(map(is_demanded, (nodes.x, nodes.residual, nodes.norm_weight, nodes.norm_bias)))
+    return wanted._replace(layers=tuple(layers)) if upstream else Inputs(None, tuple(layers))
+
+
+def is_weight_pass_for(weight: Tensor) -> bool:
+    """Whether `autograd.grad` has come back for this gradient, as torch's pipelines do. It then refuses a `None`."""
+    if torch.compiler.is_compiling() or not getattr(current_node(), "is_weight_pass", False):
+        return False
+    return is_returned(torch.autograd.graph.get_gradient_edge(weight).node)
+
+
+@effect("() -> ()")
+def refuse_split_backward() -> None:
+    """A compiled backward computes every gradient, so each part of a split one would add to `main_grad`."""
+    node = current_node() if backward_keeps_graph() else None
+    if node is not None and not all(each is None or is_demanded(each) for each, _ in node.next_functions):
+        raise NotImplementedError(
+            "a compiled backward with fuse_wgrad_accumulation=True cannot be split into passes for some of its inputs"
+        )

@@ -1,0 +1,123 @@
+"""A backward in two passes, as zero-bubble pipelines run it, does each piece of work once."""
+
+import pytest
+import torch
+from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
+from torch.utils.flop_counter import FlopCounterMode
+
+import te_norms as te
+from tests.support.training import RECIPES, WIDTH, Block, assert_same, batch, compiled, linear, twins
+
+CPU = torch.device("cpu")
+GEMM = 2 * 32 * WIDTH * WIDTH
+
+
+def accumulating(model):
+    for module in model.modules():
+        if hasattr(module, "fuse_wgrad_accumulation"):
+            module.fuse_wgrad_accumulation = True
+            for weight in module._weights():
+                weight.main_grad = torch.zeros_like(weight)
+    return model
+
+
+def gradients(model, x):
+    return [x.grad, *[getattr(p, "main_grad", p.grad) for p in model.parameters()], model.state_dict()]
+
+
+def flops(function):
+    with FlopCounterMode(display=False) as counter:
+        function()
+    return counter.get_total_flops()
+
+
+@pytest.mark.parametrize("recipe", [None, *RECIPES])
+@pytest.mark.parametrize("fused", [False, True])
+def test_torchs_zero_bubble_passes_equal_one_backward(default_device, recipe, fused):
+    model, twin = [accumulating(each) if fused else each for each in twins(Block(default_device), recipe)]
+    (x, dy), (whole, _) = batch(0, model), batch(0, model)
+    _, groups = stage_backward_input([model(x)], [dy], [x], model.parameters())
+    assert all(p.grad is None and not getattr(p, "main_grad", dy * 0).any() for p in model.parameters())
+    stage_backward_weight(model.parameters(), groups)
+    twin(whole).backward(dy)
+    assert_same(gradients(model, x), gradients(twin, whole))
+
+
+def test_the_kernels_replay_each_part(kernel_device):
+    model, twin = twins(Block(kernel_device).mlp, "current")
+    (x, dy), (whole, _) = batch(0, model), batch(0, model)
+    y = model(x)
+    y.backward(dy, retain_graph=True, inputs=[x])
+    y.backward(dy, inputs=list(model.parameters()))
+    twin(whole).backward(dy)
+    assert_same(gradients(model, x), gradients(twin, whole))
+
+
+@pytest.mark.parametrize("recipe", [None, "current"])
+@pytest.mark.parametrize("fused", [False, True])
+def test_each_pass_runs_one_gemm(default_device, recipe, fused):
+    model = accumulating(linear(default_device)) if fused else linear(default_device)
+    te.set_recipe(model, recipe)
+    x, dy = batch(0, model)
+    y = model(x)
+    assert flops(lambda: y.backward(dy, retain_graph=True, inputs=[x])) == GEMM
+    assert flops(lambda: y.backward(dy, retain_graph=True, inputs=[model.bias])) == 0
+    assert flops(lambda: y.backward(dy, inputs=[model.weight])) == GEMM
+    assert (model.weight.grad is None) == fused
+
+
+def test_a_gradient_of_the_input_alone_leaves_main_grad_alone():
+    model = accumulating(linear(CPU))
+    x, dy = batch(0, model)
+    torch.autograd.grad(model(x), x, dy)
+    assert not model.weight.main_grad.any()
+
+
+def test_two_whole_passes_accumulate_twice():
+    model, twin = map(accumulating, twins(linear(CPU)))
+    x, dy = batch(0, model)
+    y = model(x)
+    y.backward(dy, retain_graph=True), y.backward(dy), twin(x).backward(dy)
+    assert_same(model.weight.main_grad, 2 * twin.weight.main_grad)
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_delayed_weight_gradient_comes_once(passes):
+    model, twin = linear(CPU, delay_wgrad_compute=True), linear(CPU)
+    twin.load_state_dict(model.state_dict())
+    x, dy = batch(0, model)
+    y = model(x)
+    for inputs in ([x], list(model.parameters()))[:passes]:
+        y.backward(dy, retain_graph=True, inputs=inputs)
+    model.backward_dw(), model.backward_dw(), twin(x).backward(dy)
+    assert_same(model.weight.grad, twin.weight.grad)
+
+
+def test_a_compiled_backward_into_main_grad_refuses_to_be_split():
+    model = accumulating(linear(CPU))
+    x, dy = batch(0, model)
+    with pytest.raises(NotImplementedError, match="cannot be split"):
+        compiled(model, CPU)(x).backward(dy, retain_graph=True, inputs=[x])
+    assert not model.weight.main_grad.any()
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_flops_are_those_of_high_precision(default_device, recipe):
+    model, x = te.LayerNormMLP(40, 72, device=default_device), torch.randn(7, 40, device=default_device)
+
+    def step():
+        model(x).sum().backward()
+
+    assert flops(step) == 6 * 2 * 7 * 40 * 72
+    te.set_recipe(model, recipe)
+    assert flops(step) == 6 * 2 * 7 * 40 * 72
+
+
+def test_flops_of_a_converted_model_and_of_scaled_matmul(default_device):
+    model = torch.nn.Sequential(torch.nn.Linear(48, 80), torch.nn.Linear(80, 32)).to(default_device)
+    x = torch.randn(7, 48, device=default_device)
+    stock = flops(lambda: model(x).sum().backward())
+    te.convert(model)
+    assert flops(lambda: model(x).sum().backward()) == stock
+    q = te.Float8CurrentScalingQuantizer(torch.float8_e4m3fn)(x)
+    assert flops(lambda: te.scaled_matmul(q, q)) == 2 * 7 * 7 * 48
