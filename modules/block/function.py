@@ -12,7 +12,7 @@ from te_norms.modules.block.partial import demanded
 from te_norms.modules.block.plan import Plan
 from te_norms.modules.block.tensors import Inputs, Results
 from te_norms.quantization.delayed import ScalingState, Slots
-from te_norms.runtime.internals import backward_keeps_graph, saved_tensor_hooks
+from te_norms.runtime.internals import backward_keeps_graph, is_tracing, saved_tensor_hooks
 from te_norms.runtime.layouts import Described
 from te_norms.runtime.replay import called, is_rehearsal, replayed
 from te_norms.runtime.stash import Stash, stash, unstash
@@ -79,7 +79,7 @@ class Block(torch.autograd.Function):
         refuse_unusual_backward(grads[0])
         plan, device, slots, state, deliveries, _ = ctx.context
         # Asking what this pass needs takes host time, so a lone pass that can only waste work does not.
-        if (ctx.has_run or deliveries is not None or backward_keeps_graph()) and not torch.compiler.is_compiling():
+        if (ctx.has_run or deliveries is not None or backward_keeps_graph()) and not is_tracing():
             plan = _plan_for_this_pass(ctx)
         if state is not None and grads[0] is not None:
             state.note_gradient_amax()

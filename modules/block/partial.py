@@ -7,7 +7,7 @@ from torch import Tensor
 
 from te_norms.modules.block.layer import Layer
 from te_norms.modules.block.tensors import Inputs
-from te_norms.runtime.internals import backward_keeps_graph, current_node, is_demanded, is_returned
+from te_norms.runtime.internals import backward_keeps_graph, current_node, is_demanded, is_returned, is_tracing
 from te_norms.runtime.ops import effect
 
 
@@ -28,14 +28,17 @@ def demanded(node: Any, is_tensor: list[bool], dtypes: tuple[torch.dtype | None,
 
 def is_weight_pass_for(weight: Tensor) -> bool:
     """Whether `autograd.grad` has come back for this gradient, as torch's pipelines do. It then refuses a `None`."""
-    if torch.compiler.is_compiling() or not getattr(current_node(), "is_weight_pass", False):
+    if is_tracing() or not getattr(current_node(), "is_weight_pass", False):
         return False
     return is_returned(torch.autograd.graph.get_gradient_edge(weight).node)
 
 
-@effect("() -> ()")
-def refuse_split_backward() -> None:
-    """A compiled backward computes every gradient, so each part of a split one would add to `main_grad`."""
+@effect("(Tensor gradient) -> ()")
+def refuse_split_backward(gradient: Tensor) -> None:
+    """A compiled backward computes every gradient, so each part of a split one would add to `main_grad`.
+
+    Taking the `gradient` keeps the compiler from moving this op into the forward.
+    """
     node = current_node() if backward_keeps_graph() else None
     if node is not None and not all(each is None or is_demanded(each) for each, _ in node.next_functions):
         raise NotImplementedError(

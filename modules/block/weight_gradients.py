@@ -11,7 +11,7 @@ from te_norms.modules.block.layer import Delivery, Layer
 from te_norms.modules.block.partial import is_weight_pass_for, refuse_split_backward
 from te_norms.modules.block.tensors import Inputs
 from te_norms.runtime.checks import check_companion
-from te_norms.runtime.internals import version_of
+from te_norms.runtime.internals import is_tracing, version_of
 
 Deferred = list[Callable[[], None]]
 
@@ -67,8 +67,8 @@ def _deliver(
             torch.autograd.backward(weight, gradient)
 
     if deferred is None:
-        if torch.compiler.is_compiling():
-            refuse_split_backward()
+        if is_tracing():
+            refuse_split_backward(operands[0])
         settle()
     else:
         deferred.append(settle)

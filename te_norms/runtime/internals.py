@@ -224,6 +224,11 @@ def traced_graph() -> Any:
     return None if tracing is None else tracing.tracer.graph
 
 
+def is_tracing() -> bool:
+    """Whether ops go into a graph. In torch 2.11 `is_compiling` is false while a backward is traced."""
+    return bool(dispatch_mode_count()) and _COMPILE not in MISSING.values() and traced_graph() is not None
+
+
 def mark_constant_result(function: Any) -> None:
     """`torch.compiler.assume_constant_result`, without importing Dynamo."""
     function._dynamo_marked_constant = True

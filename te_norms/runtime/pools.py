@@ -15,7 +15,7 @@ from te_norms.runtime.stand_in import StandIn, Storage
 _ALIGNMENT = 256  # what cuBLAS asks of its workspace
 _ZEROS_ALIGNMENT = 16
 _MAX_POOLED_BYTES = 32 * 2**20  # a larger tensor is freed early, and its kernels take longer than the host does
-_SLAB_BYTES = 64 * 1024
+_SLAB_BYTES = 2**20  # per-row amaxes take 4 bytes for each token and feature
 
 
 def offsets_in_pool(sizes: Sequence[int], lives: Sequence[range], alignment: int) -> tuple[int, ...]:
@@ -74,7 +74,7 @@ _SLABS = _Slabs()
 def zeroed_bytes(size: int, device: torch.device, stream: int, as_tensor: bool) -> tuple[Tensor | None, int]:
     """Fresh zeros for one replay: the tensor that holds them, and their address.
 
-    A few bytes come out of a slab, so that one fill serves thousands of replays. A CUDA graph must fill its own.
+    Most come out of a slab, so that one fill serves many replays. A CUDA graph must fill its own.
     """
     if size == 0:
         return None, 0

@@ -31,14 +31,36 @@ def flops(function):
     return counter.get_total_flops()
 
 
-@pytest.mark.parametrize("recipe", [None, *RECIPES])
+def inputs_then_weights(model, x, dy):
+    y = model(x)
+    (x.grad,) = torch.autograd.grad(y, x, dy, retain_graph=True)
+    yield
+    for parameter, gradient in zip(model.parameters(), torch.autograd.grad(y, [*model.parameters()], dy), strict=True):
+        parameter.grad = gradient
+
+
+def torchs_pipeline(model, x, dy):
+    _, groups = stage_backward_input([model(x)], [dy], [x], model.parameters())
+    yield
+    stage_backward_weight(model.parameters(), groups)
+
+
+NEW_TORCH = pytest.mark.skipif(torch.__version__ < "2.13", reason="its pipelines cannot split at an autograd Function")
+
+
+@pytest.mark.parametrize(
+    ("split", "recipe"),
+    [
+        *((inputs_then_weights, each) for each in (None, *RECIPES)),
+        pytest.param(torchs_pipeline, "delayed", marks=NEW_TORCH),
+    ],
+)
 @pytest.mark.parametrize("fused", [False, True])
-def test_torchs_zero_bubble_passes_equal_one_backward(default_device, recipe, fused):
+def test_two_passes_equal_one_backward(default_device, split, recipe, fused):
     model, twin = [accumulating(each) if fused else each for each in twins(Block(default_device), recipe)]
     (x, dy), (whole, _) = batch(0, model), batch(0, model)
-    _, groups = stage_backward_input([model(x)], [dy], [x], model.parameters())
-    assert all(p.grad is None and not getattr(p, "main_grad", dy * 0).any() for p in model.parameters())
-    stage_backward_weight(model.parameters(), groups)
+    for _ in split(model, x, dy):
+        assert all(p.grad is None and not getattr(p, "main_grad", dy * 0).any() for p in model.parameters())
     twin(whole).backward(dy)
     assert_same(gradients(model, x), gradients(twin, whole))
 

@@ -113,7 +113,8 @@ def on_nested(layout, model, x):
         (plain, functools.partial(on_nested, torch.jagged)),
         (lambda: gated()[1], functools.partial(on_nested, torch.jagged)),
         (lambda: plain()[:2], functools.partial(on_nested, torch.strided)),
-        (lambda: plain()[1], lambda model, x: model(x[0].to_sparse())),
+        # One value in each row and column, since a GPU sums a sparse product in no fixed order.
+        (lambda: plain()[1], lambda model, x: model(x[0].triu().tril().to_sparse())),
     ],
 )
 def test_nested_and_sparse_tensors(build, run, default_device):

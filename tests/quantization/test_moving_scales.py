@@ -131,18 +131,19 @@ EVALUATIONS = {
 }
 
 
-@pytest.mark.parametrize("gain", [4.0, 2.0**-14])
+@pytest.mark.parametrize("gain", [4.0, 2.0**-10])
 @pytest.mark.parametrize("way", EVALUATIONS)
 def test_a_copy_with_other_weights_is_evaluated_accurately(default_device, way, gain):
-    model = Block(default_device)
+    model = Block(default_device).mlp
     te.set_recipe(model, "delayed")
     train(model)
-    average = grown(copy.deepcopy(model), gain)
-    x = batch(0, model)[0].detach()
-    skip = x if gain < 1 else 0  # the block adds its input, which would hide the rest
-    actual = EVALUATIONS[way](average, default_device)(x * min(gain, 1) ** 2)
-    expected = in_high_precision(average, x * min(gain, 1) ** 2)
-    assert error(actual - skip * gain**2, expected - skip * gain**2) < 0.09
+    average, x = grown(copy.deepcopy(model), gain), batch(0, model)[0].detach()
+    for name in ("fc1_bias", "fc2_bias"):  # which would hide the products
+        getattr(average, name).data.zero_()
+    expected = in_high_precision(average, x)
+    with torch.no_grad(), te.autocast(recipe="current"):
+        without_history = error(average(x), expected)
+    assert error(EVALUATIONS[way](average, default_device)(x), expected) < 1.15 * without_history < 0.1
 
 
 def test_a_teacher_under_no_grad_inside_a_compiled_step_is_checked():

@@ -345,7 +345,7 @@ def test_a_parameter_that_leaves_the_device_before_backward_is_an_error(gpu):
     for saved, tensor in zip(y.grad_fn._raw_saved_tensors, y.grad_fn.saved_tensors, strict=True):
         if tensor is module.layer_norm_weight:
             saved.register_hooks(lambda tensor: tensor.to("meta"), lambda tensor: tensor)
-    with pytest.raises(ValueError, match="moved from .* to meta"):
+    with pytest.raises(ValueError, match=r"moved from .* to meta"):
         y.sum().backward()
 
 
