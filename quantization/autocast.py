@@ -10,7 +10,6 @@ import torch
 
 from te_norms.quantization.cohort import whole_process
 from te_norms.quantization.delayed_ops import group_key, start_step
-from te_norms.quantization.delayed_update import update_after_backward
 from te_norms.quantization.recall import (
     NO_CHECKPOINT,
     ForwardMemory,
@@ -125,7 +124,7 @@ def is_training() -> bool:
 def starts_step(entering_delayed: bool = False) -> bool:
     """Whether delayed scales may move now. In a graph, `start_step` decides the rest as it runs."""
     outer = enclosing_settings()
-    # Only a delayed autocast reduces amaxes over ranks, so any other around it cannot have done its update.
+    # Only a delayed autocast starts a step, so any other around it does not count.
     outermost = outer is None or (entering_delayed and (outer.recipe is None or not outer.recipe._rule_key))
     if not outermost or THREAD.context.updates_paused or unsupported_transform(()):
         return False
@@ -175,12 +174,8 @@ class autocast:
                 start_step([], recipe._rule_key, group_key(settings.group), torch.is_grad_enabled())
             context.traced = _Traced(settings, context.traced)
             return
-        rule, group = recipe._rule if recipe else None, settings.group
-        if starts_step(rule is not None):
-            if rule is None:
-                update_after_backward(None, None, group)
-            else:
-                whole_process(group, rule.reduce_amax).start_step(rule, group)
+        if recipe is not None and (rule := recipe._rule) is not None and starts_step(True):
+            whole_process(settings.group, rule.reduce_amax).start_step(rule, settings.group)
         entry = _Entry(settings, checkpoint_region(), backward_id(), self, context.entry, context.traced)
         context.entry, context.traced = entry, None  # last, since nothing calls `__exit__` if this is interrupted
 

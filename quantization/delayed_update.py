@@ -201,15 +201,13 @@ def update_all(states: Sequence[ScalingState], in_graph: bool = False) -> None:
     lineup.update(list(groups), False, in_graph)
 
 
-def update_after_backward(
-    states: Sequence[ScalingState] | None, rule: DelayedRule | None, group: Any, in_graph: bool = False
-) -> bool:
-    """The automatic update of `states`, or of all, as a step under `rule` starts. Only a delayed rule communicates.
+def update_after_backward(states: Sequence[ScalingState] | None, rule: DelayedRule, group: Any, in_graph: bool) -> bool:
+    """The automatic update of `states`, or of all, as a step under `rule` starts.
 
     A module waits until a gradient has passed through it, so that its recompute sees the scales of its forward.
     Returns whether a CUDA graph has captured the update.
     """
     captures = len(_captured)
-    groups = [group] if rule is not None and reduces(rule, group) else ()
+    groups = [group] if reduces(rule, group) else ()
     _lineup_of(states, rule, group).update(groups, True, in_graph)
     return len(_captured) > captures

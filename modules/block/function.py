@@ -12,7 +12,7 @@ from te_norms.modules.block.partial import demanded
 from te_norms.modules.block.plan import Plan
 from te_norms.modules.block.tensors import Inputs, Results
 from te_norms.quantization.delayed import ScalingState, Slots
-from te_norms.runtime.internals import backward_keeps_graph, is_tracing, saved_tensor_hooks
+from te_norms.runtime.internals import apply_without_transforms, backward_keeps_graph, is_tracing, saved_tensor_hooks
 from te_norms.runtime.layouts import Described
 from te_norms.runtime.replay import called, is_rehearsal, replayed
 from te_norms.runtime.stash import Stash, stash, unstash
@@ -47,7 +47,7 @@ def _backward(plan: Plan, deliveries: Any, places: Any, tensors: Any, slots: Slo
 
 def _plan_for_this_pass(ctx: Any) -> Plan:
     plan = ctx.context.plan
-    wanted = demanded(ctx, ctx.is_tensor, plan.gradient_dtypes)
+    wanted = demanded(ctx, plan.gradient_dtypes)
     if ctx.context.defers and wanted.flat() != plan.gradient_dtypes:
         # `backward_dw` asks for them, whatever the passes do; once, however the backward is split.
         pairs = zip(Inputs.from_flat(plan.gradient_dtypes).layers, wanted.layers, strict=True)
@@ -62,7 +62,7 @@ class Block(torch.autograd.Function):
     """Takes the inputs twice: by name, and then flat, for autograd to see."""
 
     @staticmethod
-    def forward(ctx: Any, context: Context, inputs: Inputs | Described, *flat: Tensor | None) -> tuple[Any, ...]:
+    def forward(ctx: Any, context: Context, inputs: Inputs | Described, *_flat: Tensor | None) -> tuple[Any, ...]:
         plan, device, slots, _, deliveries, _ = context
         run = replayed if plan.call.structure.sharding is None else called  # a replay has no collectives
         # Hooks, such as a checkpoint's, expect the same tensors from a forward and its recompute, replayed or not.
@@ -71,7 +71,6 @@ class Block(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
         ctx.context, ctx.places, ctx.has_run = context, places, False
-        ctx.is_tensor = [tensor is not None for tensor in flat]
         return tuple(results)
 
     @staticmethod
@@ -85,3 +84,6 @@ class Block(torch.autograd.Function):
             state.note_gradient_amax()
         run = replayed if plan.call.structure.sharding is None and deliveries is None else called
         return None, None, *run(_backward, (plan, deliveries), device, ctx.places, (grads, ctx.saved_tensors), slots)
+
+
+apply_to_plain_tensors = apply_without_transforms(Block)

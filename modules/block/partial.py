@@ -11,13 +11,13 @@ from te_norms.runtime.internals import backward_keeps_graph, current_node, is_de
 from te_norms.runtime.ops import effect
 
 
-def demanded(node: Any, is_tensor: list[bool], dtypes: tuple[torch.dtype | None, ...]) -> Inputs:
+def demanded(node: Any, dtypes: tuple[torch.dtype | None, ...]) -> Inputs:
     """Of the gradients with these flat `dtypes`, the dtypes of those that this pass through `node` needs.
 
     Asking about one that `autograd.grad` returns is slow, so gradients that one kernel writes together count as one.
     """
-    edges, wanted = iter(node.next_functions), Inputs.from_flat(dtypes)
-    nodes = Inputs.from_flat([next(edges)[0] if there else None for there in is_tensor])
+    edges, wanted = (each for each, _ in node.next_functions if each is not None), Inputs.from_flat(dtypes)
+    nodes = Inputs.from_flat([dtype and next(edges) for dtype in dtypes])
     layers = [
         each if is_demanded(layer.weight) else Layer(None, each.bias if is_demanded(layer.bias) else None)
         for layer, each in zip(nodes.layers, wanted.layers, strict=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from te_norms.gemm.stage import prepare
-from te_norms.modules.block.function import Block, Context
+from te_norms.modules.block.function import Block, Context, apply_to_plain_tensors
 from te_norms.modules.block.plan import Call, Plan, plan_block
 from te_norms.modules.block.tensors import Inputs
 from te_norms.modules.block.weight_gradients import Accumulation, deliveries_for, with_main_grad_dtypes
@@ -107,4 +107,6 @@ def run_block(
         _end_step_without_gradient(inputs.x, scaling, state)
     slots = _slots_for(scaling, training or calibrating, casts)
     context = Context(plan, device, slots, state, deliveries, deferred is not None)
-    return Block.apply(context, described if described is not None and described.nest is inputs else inputs, *flat)
+    if described is not None and described.nest is inputs and described.layouts is not None:
+        return apply_to_plain_tensors(context, described, *flat)
+    return Block.apply(context, inputs, *flat)

@@ -77,6 +77,12 @@ autocast_disabled = _find("torch._C:_DisableAutocast", _SLOWER, _autocast_off)
 function_mode_count = _find("torch._C:_len_torch_function_stack", _SLOWER, lambda: 0)
 function_modes_disabled = _find("torch._C:DisableTorchFunction", _SLOWER, _no_context)
 
+
+def apply_without_transforms(function: Any) -> Callable[..., Any]:
+    """An autograd Function's `apply`, less its Python half, which only serves `torch.func` and `setup_context`."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
 # Modes: tracing, fake tensors, selective checkpointing and `monitor` are dispatch modes.
 
 dispatch_mode_count = _find("torch._C:_len_torch_dispatch_stack", "every op goes through the dispatcher", lambda: 1)
