@@ -10,7 +10,7 @@ from torch import nn
 from te_norms.modules.binding import fp8_modules, set_recipe
 from te_norms.modules.conversion.families import Family
 from te_norms.modules.conversion.fast_path import leave_fast_paths
-from te_norms.modules.conversion.fusion import LayerForward, layer_forward_of
+from te_norms.modules.conversion.fusion import REPLICATE, LayerForward, layer_forward_of
 from te_norms.modules.conversion.leaves import ConvertedLinear
 from te_norms.modules.conversion.ownership import HOOKED_FORWARD, drop_leftover_forward, is_swapped_forward
 from te_norms.modules.conversion.report import Report
@@ -32,6 +32,7 @@ def _check_revertible(named: list[tuple[str, nn.Module]]) -> None:
 
 
 def _undo(module: Any) -> None:
+    vars(module).pop(REPLICATE, None)
     if isinstance(module, Swapped):
         drop_leftover_forward(module)
         unswap(module)

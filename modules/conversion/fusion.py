@@ -33,6 +33,7 @@ from te_norms.runtime.slow_paths import warn_once
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past")
 _SAVED_ATTRIBUTES = ("layer", "family", "attention_class", "defaults")
+REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel copies a module for each GPU
 
 
 def base_layer(module: Any) -> Any:
@@ -147,10 +148,11 @@ class LayerForward:
 
     def __init__(self, layer: Any, family: Family) -> None:
         self.layer, self.family = layer, family
-        self._read_class()
+        self._take_layer()
         self.read_attention()
 
-    def _read_class(self) -> None:
+    def _take_layer(self) -> None:
+        vars(self.layer)[REPLICATE] = self.replicate_layer
         cls: Any = type(self.layer)
         self.contract = contract_of(cls, self.family)
         if self.contract is None:
@@ -172,7 +174,19 @@ class LayerForward:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({name: state[name] for name in _SAVED_ATTRIBUTES})
-        self._read_class()  # another version of transformers may have saved it
+        self._take_layer()  # another version of transformers may have saved it
+
+    def replicate_layer(self) -> nn.Module:
+        """A plain copy would keep this forward, and so run the original layer's weights."""
+        replica = getattr(type(self.layer), REPLICATE)(self.layer)
+        del vars(replica)[REPLICATE]
+        if vars(replica).get("forward") is self:
+            # The twin shares the replica's children. The replica itself would make a cycle, which kept its weights.
+            twin, forward = object.__new__(type(replica)), object.__new__(LayerForward)
+            vars(twin).update(vars(replica))
+            vars(forward).update(vars(self), layer=twin)
+            replica.forward = forward
+        return replica
 
     @property
     def __signature__(self) -> inspect.Signature:

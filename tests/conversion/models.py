@@ -48,12 +48,12 @@ def tokens(device="cpu", seed=0):
     return torch.randint(2, VOCABULARY, (2, 9), generator=torch.Generator().manual_seed(seed)).to(device)
 
 
-def step(model, seed=0):
+def step(model, seed=0, call=None):
     """The logits and every gradient, by name, with the same dropout at every call."""
     ids = tokens(next(model.parameters()).device, seed)
     model.zero_grad()
     torch.manual_seed(seed)
-    out = model(input_ids=ids, labels=ids, use_cache=False)
+    out = (call or model)(input_ids=ids, labels=ids, use_cache=False)
     out.loss.backward()
     gradients = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
     return {"logits": out.logits.detach(), **gradients}

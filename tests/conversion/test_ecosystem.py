@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import gc
 import pickle
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ import torch.distributed as dist
 import te_norms as te
 from tests.conversion.models import FAMILIES, assert_equal, relative_error, step, tiny, tokens
 from tests.conversion.test_families import Casts
+from tests.support.replicas import on_one_replica, replicate
 
 LOAD_WITHOUT_TE_NORMS = """
 import pathlib, sys
@@ -143,6 +146,35 @@ def test_inductor_compiles_a_layer():
     for layer in model.model.layers:
         layer.compile(fullgraph=True)
     assert 0.02 < relative_error(step(model), expected) < 0.2
+
+
+@pytest.mark.parametrize(("family", "recipe"), [("llama", "delayed"), ("gpt2", "mxfp8"), ("gpt_neox", "current")])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_data_parallel_replica_runs_fused_under_its_callers_recipe(family, recipe, recompute):
+    model = tiny(family)
+    te.convert(model, None)
+    if recompute:
+        model.gradient_checkpointing_enable()
+    twin = copy.deepcopy(model)
+    for seed in range(3):
+        with te.autocast(recipe=recipe):
+            assert_equal(step(twin, seed, on_one_replica(twin)), step(model, seed))
+
+
+def test_a_replica_runs_its_own_weights_and_frees_them():
+    model = tiny("llama")
+    te.convert(model)
+    replica = replicate(pickle.loads(pickle.dumps(model)))
+    for each in (model, replica):
+        each.model.layers[0].mlp.up_proj.weight.data.mul_(2)
+    assert_equal(replica(tokens()).logits, model(tokens()).logits)
+    weight = weakref.ref(replica.model.layers[0].mlp.up_proj.weight)
+    gc.disable()
+    try:
+        del replica, each
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
 def test_trainer_lowers_the_loss_and_decays_the_same_parameters(tmp_path):

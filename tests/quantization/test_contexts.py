@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import te_norms as te
 from te_norms.modules.block import run
+from tests.support.replicas import on_one_replica
 from tests.support.training import Block, assert_same, batch, compiled, linear, train, twins, under
 
 CPU = torch.device("cpu")
@@ -84,18 +85,6 @@ def test_each_threads_recompute_finds_its_own_recipe(reentrant):
             plain, loss = forward(recipe, False)
             loss.backward()
             assert_same(x.grad, plain.grad)
-
-
-def on_one_replica(model):
-    """What DataParallel does, which needs no GPU."""
-
-    def call(x):
-        replica = model._replicate_for_data_parallel()
-        vars(replica).update(model.named_parameters())
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(replica, x).result()
-
-    return call
 
 
 @pytest.mark.parametrize("recipe", ["current", "delayed"])
