@@ -18,6 +18,7 @@ from te_norms.quantization.recipes import Recipe, as_recipe
 from te_norms.runtime.internals import forward_pre_hooks
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def fp8_modules(model: nn.Module) -> list[FP8Module]:
@@ -93,13 +94,13 @@ def update_scales(model: nn.Module) -> None:
 
 def _by_state_key(model: nn.Module) -> dict[str, FP8Module]:
     """Without the levels that wrappers add to a name, so that a state loads whether or not those are there."""
-    modules, keys = set(fp8_modules(model)), {}
-    while isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-        model = model.module
-    for name, module in model.named_modules():
-        if module in modules:
-            keys[".".join([part for part in (*name.split("."), KEY) if part and part not in _WRAPPERS])] = module
-    return keys
+    modules, named = set(fp8_modules(model)), dict(model.named_modules())
+    prefixes = {"": ""}
+    for name in list(named)[1:]:
+        parent, _, part = name.rpartition(".")
+        is_added = part in _WRAPPERS or isinstance(named[parent], _DATA_PARALLEL)
+        prefixes[name] = prefixes[parent] + ("" if is_added else f"{part}.")
+    return {prefixes[name] + KEY: module for name, module in named.items() if module in modules}
 
 
 def scaling_state_dict(model: nn.Module) -> dict[str, Tensor]:

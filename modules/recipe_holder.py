@@ -170,23 +170,25 @@ class RecipeHolder(ScalingStateInDict):
     def _scaling_for(self, settings: Settings, rule: DelayedRule, device: torch.device, runs: bool) -> Scaling:
         state, training, traced = self._scaling, is_training(), torch.compiler.is_compiling()
         evaluates = not training or not (self.training or any([p.requires_grad for p in self.parameters()]))
-        bound, trains = enclosing_settings() is None, training and not THREAD.context.updates_paused
+        trains = training and not THREAD.context.updates_paused
+        purpose = enclosing_settings() is None, trains, evaluates, not self.training, runs, traced
         if self._is_replica and state.allocated:
             if state.scale.device == device:
                 return state.for_call(evaluates)
             warn_once("DataParallel keeps delayed scales on its first GPU alone: the others measure each tensor")
             return without_history(state.gemms, device)
         if not traced:
-            checked = begin_call(state, rule, settings.group, device, Purpose(bound, trains, evaluates, runs, traced))
+            checked = begin_call(state, rule, settings.group, device, Purpose(*purpose))
             if settings.calibrating:
                 state.is_calibrated = functools.partial(_is_unchanged, weakref.ref(self), self._snapshot())
+                state.calibration_is_pending = True
             return state.for_call(checked)
         assert settings.recipe is not None
         key = settings.recipe._rule_key
         _ready_states_on(device, key)
         if not state.allocated or state.scale.device != device:
             raise RuntimeError(f"the module's parameters must be on {device}, as its input is, when it is compiled")
-        scales = read_scales(state.scale, key, group_key(settings.group), (bound, trains, evaluates, runs, traced))
+        scales = read_scales(state.scale, key, group_key(settings.group), purpose)
         return TracedScaling(scales, state.scale)
 
     def _cache_for(

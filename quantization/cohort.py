@@ -5,6 +5,7 @@ modules. Where neither has, the first module to run does.
 """
 
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Purpose(NamedTuple):
     bound: bool  # no `autocast` gave its recipe
     trains: bool  # a backward may follow, and scales may move
     evaluates: bool  # its module is not learning, so its history may be of other weights and other inputs
+    eval_mode: bool
     runs: bool  # the module itself; otherwise another op is casting its input for it
     traced: bool
 
@@ -39,11 +41,17 @@ class Cohort:
         self.starts = 0
         self.optimizer_step = last_optimizer_step()
         self.start_was_captured = False
+        self.awaiting_recompute: weakref.WeakSet[ScalingState] = weakref.WeakSet()  # frozen ones, inside a checkpoint
         for state in states or ():
             leave_cohort(state)
             state.bound_cohort = self
 
     def start_step(self, rule: DelayedRule, group: Any, in_graph: bool = False) -> None:
+        if self.awaiting_recompute:
+            if self.saw_backward or self.optimizer_step is not last_optimizer_step():
+                self.awaiting_recompute.clear()
+            for state in self.awaiting_recompute:  # a second forward of the same step
+                state.reopen_step()
         self.start_was_captured = update_after_backward(self.states, rule, group, in_graph)
         self.saw_backward, self.optimizer_step, self.starts = False, last_optimizer_step(), self.starts + 1
 
@@ -91,6 +99,7 @@ def _join_step(state: ScalingState, rule: DelayedRule, group: Any, purpose: Purp
     if purpose.runs:
         state.last_start, state.awaiting_since = cohort.starts, optimizer_step
     state.restored, state.is_calibrated = False, None
+    state.is_untrained_copy &= not (state.has_trained or state.graphed)
 
 
 def begin_call(state: ScalingState, rule: DelayedRule, group: Any, device: torch.device, purpose: Purpose) -> bool:
@@ -98,4 +107,6 @@ def begin_call(state: ScalingState, rule: DelayedRule, group: Any, device: torch
     state.use(rule, group, device)
     if purpose.trains and not in_backward():  # a recompute must see the scales of its forward
         _join_step(state, rule, group, purpose)
-    return purpose.evaluates and not (state.is_calibrated is not None and state.is_calibrated())
+    if state.is_calibrated is not None and not state.calibration_is_pending and state.is_calibrated():
+        return False
+    return purpose.evaluates or (purpose.eval_mode and state.is_untrained_copy)

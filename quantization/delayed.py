@@ -12,18 +12,14 @@ import torch
 from torch import Tensor
 
 from te_norms.quantization.positions import SIGNATURES, positions_restored, take_position
-from te_norms.quantization.recall import in_backward
+from te_norms.quantization.recall import checkpoint_hook, in_backward
+from te_norms.quantization.reference import STEP_WITHOUT_GRADIENT
 from te_norms.quantization.scheme import DelayedRule
 from te_norms.quantization.slots import GemmSlots, Slot, by_gemm, forward_slot_count, slot_count
 from te_norms.runtime.device import capturing
 from te_norms.runtime.internals import dispatch_mode_count, dispatch_modes_disabled, mark_static_address
 from te_norms.runtime.layouts import Described, describe
 from te_norms.runtime.ops import effect
-
-# A smaller amax counts as nothing seen: its scale would saturate every ordinary step that follows.
-SMALLEST_AMAX = 2.0**-100
-# As a gradient's amax, this tells the update that the module's step is over, and does not enter the history.
-STEP_WITHOUT_GRADIENT = SMALLEST_AMAX / 2
 
 LIVE_STATES: "weakref.WeakValueDictionary[int, ScalingState]" = weakref.WeakValueDictionary()  # allocated ones
 _BY_ADDRESS: "weakref.WeakValueDictionary[int, ScalingState]" = weakref.WeakValueDictionary()
@@ -151,6 +147,8 @@ class ScalingState:
         self.in_use = False  # bound to the delayed recipe, run under it, or loaded
         self.position, self.signature = take_position(is_copy), 1
         self.is_calibrated: Callable[[], bool] | None = None  # whether a calibration still holds
+        self.calibration_is_pending = False  # its amaxes are not yet scales
+        self.is_untrained_copy = is_copy
 
         # What the host knows of the steps, by which `cohort.py` times the updates.
         self.bound_cohort: Any = None  # that of the model whose recipe is bound
@@ -227,15 +225,23 @@ class ScalingState:
     def note_gradient_amax(self) -> None:
         """Called by a backward, and by the forward of a frozen module, which no backward will reach."""
         self.may_be_due, self.awaiting_since = True, None
-        if self.last_cohort is not None and in_backward():
+        if self.last_cohort is None:
+            return
+        if in_backward():
             self.has_trained = self.last_cohort.saw_backward = True
             if self.bound_cohort is not None:  # the next forward may lack this one's `autocast`
                 self.bound_cohort.saw_backward = True
+        elif checkpoint_hook() and not self.graphed:
+            self.last_cohort.awaiting_recompute.add(self)
 
     def end_step_without_gradient(self) -> None:
         with unobserved():
             self.backward_amax.clamp_(min=STEP_WITHOUT_GRADIENT)
         self.may_be_due = True
+
+    def reopen_step(self) -> None:
+        with unobserved():
+            self.backward_amax.masked_fill_(self.backward_amax == STEP_WITHOUT_GRADIENT, 0)
 
     def reset(self, history_len: int, device: torch.device) -> None:
         with dispatch_modes_disabled():

@@ -6,12 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from te_norms.quantization import delayed, reduction
+from te_norms.quantization import reduction, reference
 from te_norms.quantization.codec import FLOAT32_MAX
 from te_norms.quantization.scheme import DelayedRule
 from te_norms.runtime.launch import Launch
 
-SMALLEST_AMAX = tl.constexpr(delayed.SMALLEST_AMAX)
+SMALLEST_AMAX = tl.constexpr(reference.SMALLEST_AMAX)
 MAX_SLOTS = tl.constexpr(reduction.MAX_SLOTS)
 SLOT_LANES = tl.constexpr(8)
 CHUNK = tl.constexpr(1024)

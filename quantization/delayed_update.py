@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_norms.quantization.delayed import LINEUPS, LIVE_STATES, SMALLEST_AMAX, ScalingState, unobserved
+from te_norms.quantization.delayed import LINEUPS, LIVE_STATES, ScalingState, unobserved
 from te_norms.quantization.formats import ENCODINGS, FNUZ_TWIN
 from te_norms.quantization.positions import SIGNATURES, end_of_built
 from te_norms.quantization.reduction import Reduction, reduces
-from te_norms.quantization.reference import FLOAT32_MAX
+from te_norms.quantization.reference import FLOAT32_MAX, SMALLEST_AMAX
 from te_norms.quantization.scheme import DelayedRule
 from te_norms.quantization.slots import by_gemm, forward_slot_count, slot_count
 from te_norms.runtime.device import capabilities, capturing
@@ -199,6 +199,8 @@ def update_all(states: Sequence[ScalingState], in_graph: bool = False) -> None:
     lineup = _lineup_of(states, None, None)
     groups = dict.fromkeys(batch.group for batch in lineup.batches if reduces(batch.rule, batch.group))
     lineup.update(list(groups), False, in_graph)
+    for state in states:
+        state.calibration_is_pending = False
 
 
 def update_after_backward(states: Sequence[ScalingState] | None, rule: DelayedRule, group: Any, in_graph: bool) -> bool:

@@ -26,6 +26,7 @@ class Request(NamedTuple):
     sum_dtype: torch.dtype | None = None  # asks for column sums: a bias gradient
     keep_scale: bool = False  # asks for the whole-tensor scale, to cast the same values again in backward
     scale_may_be_unset: bool = False  # a given scale of 0 or less has the tensor measured: see `chosen_scale`
+    ends_step: bool = False  # a gradient: even if it is all zeros, its amax rises to `STEP_WITHOUT_GRADIENT`
 
 
 # None unless it was requested. Each caller knows what it requested, so the type checker is not asked to prove it.
@@ -75,7 +76,7 @@ def _empty_scales(spec: Spec, rows: int, cols: int, padded: bool, device: torch.
 
 
 def allocate(request: Request, shape: Sequence[int], device: torch.device) -> Outputs:
-    dtype, wants_dense, spec, rowwise, columnwise, pad, sum_dtype, keep_scale, _ = request
+    dtype, wants_dense, spec, rowwise, columnwise, pad, sum_dtype, keep_scale, _, _ = request
     dense = empty(shape, dtype, device) if wants_dense else None
     sums = None if sum_dtype is None else empty(shape[-1:], sum_dtype, device)
     if spec is None or not (rowwise or columnwise):
@@ -101,6 +102,8 @@ def write_outputs(values: Tensor, request: Request, out: Outputs, scale: Tensor 
         out.column_sums.copy_(matrix.sum(0, dtype=torch.float32))
     if amax is not None:
         amax.copy_(torch.maximum(amax, reference.block_amax(matrix, TENSOR).view_as(amax)))
+        if request.ends_step:
+            amax.clamp_(min=reference.STEP_WITHOUT_GRADIENT)
     spec = request.spec
     if spec is None or (out.data is None and out.data_t is None):
         return

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -19,6 +20,7 @@ from te_norms.runtime.internals import (
     number_of_node,
     saved_tensor_hooks,
 )
+from te_norms.runtime.stack import enclosing_nodes, is_running
 
 _Value = TypeVar("_Value")
 NO_CHECKPOINT = (None, True)
@@ -29,8 +31,11 @@ def in_backward() -> bool:
 
 
 def in_function_forward() -> bool:
-    """Whether an autograd Function, such as a reentrant checkpoint, is running its forward."""
-    return not (forward_grad_enabled() or torch.is_inference_mode_enabled())
+    """Whether an autograd Function that may get a backward, such as a reentrant checkpoint, is running its forward."""
+    if forward_grad_enabled() or torch.is_inference_mode_enabled():
+        return False
+    nodes = list(enclosing_nodes())
+    return not nodes or any(node.next_functions for node in nodes)  # under `no_grad` a node has no edges
 
 
 def may_see_backward() -> bool:
@@ -43,10 +48,15 @@ def checkpoint_region() -> tuple[Any, bool]:
     return saved_tensor_hooks(True), forward_grad_enabled()
 
 
+def checkpoint_hook() -> FunctionType | None:
+    """What unpacks saved tensors, if this is the forward or the recompute of a checkpoint that is not reentrant."""
+    hooks = saved_tensor_hooks(True)
+    return hooks[1] if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None
+
+
 def _is_reentrant_checkpoint(node: Any) -> bool:
     """Whether `node` reruns a forward itself, rather than through the hooks that unpack its saved tensors."""
-    hooks = checkpoint_region()[0]
-    return not hooks or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint" or "Checkpoint" in node.name()
+    return checkpoint_hook() is None or "Checkpoint" in node.name()
 
 
 @dataclasses.dataclass
@@ -81,6 +91,8 @@ class ForwardMemory(Generic[_Value]):
     def __init__(self) -> None:
         self._spans: deque[_Span[_Value]] = deque(maxlen=1024)
         self._recomputes: dict[int, Callable[[], _Recompute[_Value] | None]] = {}  # weak references, by thread
+        # The thread of each checkpoint that is still alive, by its hook or its node.
+        self._threads: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return ForwardMemory, ()
@@ -92,6 +104,10 @@ class ForwardMemory(Generic[_Value]):
             last.last = now
         else:
             spans.append(_Span(value, thread, now, now))
+        if not forward_grad_enabled():
+            self._threads.update(dict.fromkeys(enclosing_nodes(), thread))
+        if hook := checkpoint_hook():
+            self._threads[hook] = thread
 
     def _open_recompute(self) -> _Recompute[_Value] | None:
         recompute = self._recomputes.get(threading.get_ident(), _no_recompute)()
@@ -114,10 +130,18 @@ class ForwardMemory(Generic[_Value]):
             recompute.value = value
         return value
 
+    def _thread_of_forward(self) -> int:
+        node = current_node()
+        for checkpoint, thread in dict(self._threads).items():
+            if checkpoint is node or (isinstance(checkpoint, FunctionType) and is_running(checkpoint)):
+                return thread
+        return threading.get_ident()  # a backward on the CPU runs in its caller's, which mostly ran the forward too
+
     def _search(self) -> _Value:
-        every, thread = list(self._spans), threading.get_ident()
-        # A backward on the CPU runs in the thread that calls it, which mostly ran the forward too.
-        spans = [span for span in every if span.thread == thread] or every
+        spans = every = list(self._spans)
+        if any(span.thread != every[0].thread for span in every):
+            thread = self._thread_of_forward()
+            spans = [span for span in every if span.thread == thread] or every
         node = current_node() if any(span.value != spans[-1].value for span in spans) else None
         if node is None:
             return spans[-1].value

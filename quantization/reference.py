@@ -13,6 +13,10 @@ FLOAT32_MAX = torch.finfo(torch.float32).max
 # A scale fits a tensor if it is within these multiples of the tensor's own. Above, it clips by more than E4M3 rounds;
 # below, it leaves too little of E4M3's range.
 FIT_MOST, FIT_LEAST = 1.0625, 2.0**-8
+# A smaller amax counts as nothing seen: its scale would saturate every ordinary step that follows.
+SMALLEST_AMAX = 2.0**-100
+# As a gradient's amax, this tells the update that the module's step is over, and does not enter the history.
+STEP_WITHOUT_GRADIENT = SMALLEST_AMAX / 2
 _MANTISSA = 0x7FFFFF
 _SMALLEST_E8M0 = 0x400000  # the bits of 2^-127, a subnormal
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from te_norms.quantization.formats import E4M3, ENCODINGS
 from te_norms.quantization.outputs import Outputs, Request
+from te_norms.quantization.reference import STEP_WITHOUT_GRADIENT
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, TENSOR, WHOLE, Spec
 from te_norms.runtime.device import Capabilities
 from te_norms.runtime.shapes import round_up
@@ -49,6 +50,7 @@ class StoreFormat(NamedTuple):
     block_cols: int
     rule: str
     epsilon_bits: int
+    least_amax_bits: int
     e8m0: bool
     scale_layout: str
     native_cast: bool
@@ -109,6 +111,7 @@ def store_format(request: Request, record: bool, device: Capabilities) -> StoreF
         block_cols=spec.block[1],
         rule=spec.rule,
         epsilon_bits=_float_bits(spec.amax_epsilon),
+        least_amax_bits=_float_bits(STEP_WITHOUT_GRADIENT) if record and request.ends_step else 0,
         e8m0=spec.e8m0,
         scale_layout=_scale_layout(spec, request.pad),
         native_cast=device.native_cast and not encoding.fnuz,

@@ -227,7 +227,7 @@ def store_tiles(
     elif FORMAT.measure and FORMAT.rowwise:
         _raise_amax(sink.measured + row, tl.max(peak, 1), row < rows)
     if FORMAT.record:
-        _raise_amax(sink.amax, tl.max(tl.max(peak, 1), 0), None)
+        _raise_amax(sink.amax, tl.maximum(tl.max(tl.max(peak, 1), 0), FORMAT.least_amax_bits), None)
 
 
 @triton.jit

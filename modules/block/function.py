@@ -45,14 +45,23 @@ def _backward(plan: Plan, deliveries: Any, places: Any, tensors: Any, slots: Slo
     return backward_pass(plan, unstash(places, saved), Results(*grads), slots, deliveries or _TO_AUTOGRAD).flat()
 
 
+def _with_deferred_weights(ctx: Any, wanted: Inputs) -> Inputs:
+    """The first pass queues every weight's gradient for `backward_dw`. One that it did not need serves a later pass."""
+    if ctx.has_run:
+        pairs = list(zip(wanted.layers, ctx.queued_early, strict=True))
+        weights = [None if early else layer.weight for layer, early in pairs]
+        ctx.queued_early = [early and not layer.weight for layer, early in pairs]
+    else:
+        weights = [layer.weight for layer in Inputs.from_flat(ctx.context.plan.gradient_dtypes).layers]
+        ctx.queued_early = [not layer.weight for layer in wanted.layers]
+    return wanted._replace(layers=tuple(map(Layer, weights, [layer.bias for layer in wanted.layers])))
+
+
 def _plan_for_this_pass(ctx: Any) -> Plan:
     plan = ctx.context.plan
     wanted = demanded(ctx, plan.gradient_dtypes)
-    if ctx.context.defers and wanted.flat() != plan.gradient_dtypes:
-        # `backward_dw` asks for them, whatever the passes do; once, however the backward is split.
-        pairs = zip(Inputs.from_flat(plan.gradient_dtypes).layers, wanted.layers, strict=True)
-        layers = [Layer(None if ctx.has_run else whole.weight, part.bias) for whole, part in pairs]
-        wanted = wanted._replace(layers=tuple(layers))
+    if ctx.context.defers:
+        wanted = _with_deferred_weights(ctx, wanted)
     ctx.is_weight_pass, ctx.has_run = ctx.has_run and not ctx.had_weights, True
     ctx.had_weights = any(layer.weight for layer in wanted.layers)
     return plan.for_gradients(wanted.flat())

@@ -12,9 +12,10 @@ from te_norms.modules.block.plan import Call, Plan, plan_block
 from te_norms.modules.block.tensors import Inputs
 from te_norms.modules.block.weight_gradients import Accumulation, deliveries_for, with_main_grad_dtypes
 from te_norms.quantization.cast import cast
-from te_norms.quantization.delayed import STEP_WITHOUT_GRADIENT, EagerScaling, Scaling, ScalingState
+from te_norms.quantization.delayed import EagerScaling, Scaling, ScalingState
 from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.recall import may_see_backward
+from te_norms.quantization.reference import STEP_WITHOUT_GRADIENT
 from te_norms.quantization.slots import GemmSlots, Slot
 from te_norms.quantization.spec import TENSOR
 from te_norms.runtime.device import capabilities

@@ -1,6 +1,7 @@
 """Weight gradients that do not go to autograd: accumulated into `main_grad`, or put off until `backward_dw`."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from te_norms.modules.block.layer import Delivery, Layer
 from te_norms.modules.block.partial import is_weight_pass_for, refuse_split_backward
 from te_norms.modules.block.tensors import Inputs
 from te_norms.runtime.checks import check_companion
-from te_norms.runtime.internals import is_tracing, version_of
+from te_norms.runtime.internals import call_after_backward, is_tracing, version_of
 
 Deferred = list[Callable[[], None]]
 
@@ -51,6 +52,20 @@ def _placeholder(weight: Tensor) -> Tensor | None:
     return torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)
 
 
+def _defer(deferred: Deferred, settle: Callable[[], None]) -> None:
+    """A backward that fails takes its entry with it, or every later `backward_dw` would be a step behind."""
+
+    def withdraw() -> None:
+        deferred[:] = [entry for entry in deferred if entry is not settle]
+
+    def keep() -> None:
+        withdrawal.detach()
+
+    withdrawal = weakref.finalize(keep, withdraw)  # only the pass holds `keep`, and calls it only if it succeeds
+    call_after_backward(keep)
+    deferred.append(settle)
+
+
 def _deliver(
     weight: Tensor, target: Accumulation, deferred: Deferred | None, multiply: Callable[[], Tensor], operands: Any
 ) -> Tensor | None:
@@ -71,7 +86,7 @@ def _deliver(
             refuse_split_backward(operands[0])
         settle()
     else:
-        deferred.append(settle)
+        _defer(deferred, settle)
     return None if main_grad is None else _placeholder(weight)
 
 

@@ -94,9 +94,8 @@ def plan_linear(
     x = input_spec or x
     x_request, x_rebuild = _requests(x, input_dtype, unset.input, needs_weight, rebuild_input)
     w_request, w_rebuild = _requests(weight, torch.float32, unset.weight, needs.input, rebuild_weight)
-    gradient = Request(
-        gradient_dtype, False, grad, needs.input, needs_weight, padding_for(grad), needs.bias, False, unset.gradient
-    )
+    gradient = Request(gradient_dtype, False, grad, needs.input, needs_weight, padding_for(grad), needs.bias)
+    gradient = gradient._replace(scale_may_be_unset=unset.gradient, ends_step=True)
     fast_fprop, fast_dgrad, fast_wgrad = scheme.fast_accumulation
     fprop = plan_product(x, weight, dtype, device, fast_fprop, scheme.exact)
     dgrad = plan_product(grad, weight, dtype, device, fast_dgrad, scheme.exact) if needs.input else None

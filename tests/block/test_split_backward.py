@@ -103,16 +103,43 @@ def test_two_whole_passes_accumulate_twice():
     assert_same(model.weight.main_grad, 2 * twin.weight.main_grad)
 
 
-@pytest.mark.parametrize("passes", [1, 2])
-def test_a_delayed_weight_gradient_comes_once(passes):
-    model, twin = linear(CPU, delay_wgrad_compute=True), linear(CPU)
-    twin.load_state_dict(model.state_dict())
+def delaying_and_plain():
+    pair = [
+        torch.nn.Sequential(linear(CPU, **options), te.LayerNormMLP(WIDTH, WIDTH, device=CPU, **options))
+        for options in ({"delay_wgrad_compute": True}, {})
+    ]
+    pair[1].load_state_dict(pair[0].state_dict())
+    return pair
+
+
+def weight_gradients(model):
+    return [parameter.grad for parameter in model.parameters() if parameter.ndim == 2]
+
+
+@pytest.mark.parametrize(("passes", "times"), [("x", 1), ("x weights", 1), ("x weights all", 2), ("all all", 2)])
+def test_a_delayed_weight_gradient_comes_once_for_each_whole_backward(passes, times):
+    model, twin = delaying_and_plain()
     x, dy = batch(0, model)
     y = model(x)
-    for inputs in ([x], list(model.parameters()))[:passes]:
-        y.backward(dy, retain_graph=True, inputs=inputs)
-    model.backward_dw(), model.backward_dw(), twin(x).backward(dy)
-    assert_same(model.weight.grad, twin.weight.grad)
+    for name in passes.split():
+        y.backward(dy, retain_graph=True, inputs={"x": [x], "weights": list(model.parameters()), "all": None}[name])
+    for layer in [*model] * 3:
+        layer.backward_dw()
+    twin(x).backward(dy * times)
+    assert_same(weight_gradients(model), weight_gradients(twin))
+
+
+def test_a_failed_backward_leaves_no_delayed_weight_gradient():
+    model, twin = delaying_and_plain()
+    (failing, _), (x, dy) = batch(1, model), batch(0, model)
+    failing.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError) as kept:  # its traceback stays alive, as in a notebook
+        model(failing).backward(dy)
+    model(x).backward(dy), twin(x).backward(dy)
+    for layer in model:
+        layer.backward_dw()
+    assert_same(weight_gradients(model), weight_gradients(twin))
+    assert kept.tb is not None
 
 
 def test_a_compiled_backward_into_main_grad_refuses_to_be_split():

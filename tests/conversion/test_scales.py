@@ -44,6 +44,13 @@ def test_a_state_that_does_not_fit_changes_nothing(change, message):
     assert_same(te.scaling_state_dict(model), before)
 
 
+def test_wrappers_at_any_depth_add_nothing_to_the_keys():
+    model = converted("cpu")
+    train(model)
+    wrapped = torch.compile(nn.DataParallel(nn.ModuleDict({"module": torch.compile(model)})))
+    assert list(te.scaling_state_dict(wrapped)) == ["module.0._extra_state", "module.2._extra_state"]
+
+
 def test_the_trainer_example(capsys):
     pytest.importorskip("accelerate")
     pytest.importorskip("transformers")

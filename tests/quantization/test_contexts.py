@@ -87,6 +87,27 @@ def test_each_threads_recompute_finds_its_own_recipe(reentrant):
             assert_same(x.grad, plain.grad)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_recompute_finds_the_recipe_of_another_threads_forward(default_device, reentrant, compile):
+    model, twin = twins(linear(default_device))
+    call = compiled(model, default_device, inductor=False) if compile else model
+    x, dy = batch(0, model)
+
+    def forward(recipe):
+        with under(recipe):
+            return checkpoint(call, x, use_reentrant=reentrant)
+
+    outputs = {None: forward(None)}
+    with ThreadPoolExecutor(1) as a, ThreadPoolExecutor(1) as b:
+        outputs |= {recipe: pool.submit(forward, recipe).result() for pool, recipe in ((a, "mxfp8"), (b, "current"))}
+        for recipe, y in reversed(outputs.items()):
+            model.zero_grad()
+            y.backward(dy)
+            with under(recipe):
+                assert_same([model.weight.grad], torch.autograd.grad(twin(x), twin.weight, dy))
+
+
 @pytest.mark.parametrize("recipe", ["current", "delayed"])
 @pytest.mark.parametrize("bound", [False, True])
 def test_a_replica_runs_under_its_callers_recipe(recipe, bound):

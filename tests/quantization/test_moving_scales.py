@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import te_norms as te
 from tests.support.training import (
@@ -33,7 +34,7 @@ class Net(nn.Module):
 
 
 def error(actual, expected):
-    return float((actual - expected).norm() / expected.norm())
+    return float((actual.detach() - expected).norm() / expected.norm())
 
 
 def in_high_precision(model, x):
@@ -126,6 +127,11 @@ EVALUATIONS = {
     "no_grad": lambda model, device: torch.no_grad()(model),
     "inference_mode": lambda model, device: torch.inference_mode()(model),
     "frozen in eval mode": lambda model, device: model.eval().requires_grad_(False),
+    "a copy in eval mode": lambda model, device: model.eval(),
+    "reentrant checkpoint": lambda model, device: torch.no_grad()(lambda x: te.checkpoint(model, x.requires_grad_())),
+    "compiled in a checkpoint": lambda model, device: EVALUATIONS["reentrant checkpoint"](
+        compiled(model, device, inductor=False), device
+    ),
     "compiled": lambda model, device: torch.no_grad()(compiled(model, device, inductor=False)),
     "cached weights": lambda model, device: torch.no_grad()(lambda x: (model(x, True), model(x, False))[1]),
 }
@@ -144,6 +150,51 @@ def test_a_copy_with_other_weights_is_evaluated_accurately(default_device, way, 
     with torch.no_grad(), te.autocast(recipe="current"):
         without_history = error(average(x), expected)
     assert error(EVALUATIONS[way](average, default_device)(x), expected) < 1.15 * without_history < 0.1
+
+
+def test_a_copy_that_trains_in_eval_mode_trusts_its_scales_after_one_step():
+    model = linear(CPU)
+    te.set_recipe(model, "delayed")
+    train(model, steps=[0])
+    twin = copy.deepcopy(model).eval()
+    steps = [2, 1]  # within the scales, then beyond them
+    assert_same(train(twin, steps=steps), train(model, steps=steps))
+
+
+def test_gradients_of_zero_do_not_stop_the_forward_scales(device):
+    model = linear(device, bias=False)
+    te.set_recipe(model, "delayed")
+    history = train(model, steps=[0])[-1]["_extra_state"][2, 2]
+    x, dy = batch(1, model)
+    for _ in range(2):
+        y = model(x * 8)
+        y.backward(dy * 0)
+    assert error(y, in_high_precision(model, x * 8)) < 0.05
+    assert model.state_dict()["_extra_state"][2, -1] == history
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("bound", [False, True])
+def test_a_frozen_module_is_recomputed_with_its_scales_after_a_second_forward(compile, bound):
+    model, seen = nn.Sequential(linear(CPU).requires_grad_(False), linear(CPU)), []
+    te.set_recipe(model, "delayed" if bound else None)
+    frozen = compiled(model[0], CPU) if compile else model[0]
+
+    def both(x):
+        seen.append(frozen(x))
+        return model[1](seen[-1])
+
+    model.forward = lambda x: checkpoint(both, x, use_reentrant=False)
+    scales = []
+    for step in range(3):
+        outputs = []
+        for gain in (4**step, 2 * 4**step):
+            with under(None if bound else "delayed"):
+                outputs.append(model(batch(0, model)[0].detach() * gain))
+        sum(outputs).sum().backward()
+        assert_same(seen[-2:], seen[-3:-5:-1])
+        scales.append(float(model[0].state_dict()["_extra_state"][0, 1]))
+    assert scales[1] == 4 * scales[2] > 0
 
 
 def test_a_teacher_under_no_grad_inside_a_compiled_step_is_checked():
@@ -191,6 +242,17 @@ def test_calibrated_scales_hold_until_the_weights_change(compile):
             assert_same(call(x * 4), call((x * 4).clamp(-limit, limit)))
             model.weight.mul_(8)
             assert error(call(x * 4), in_high_precision(model, x * 4)) < 0.05
+
+
+def test_a_calibration_that_was_never_applied_is_not_trusted():
+    model = linear(CPU, bias=False)
+    te.set_recipe(model, "delayed")
+    train(model)
+    x = batch(0, grown(model, 8))[0]
+    with torch.no_grad():
+        with te.autocast(enabled=False, calibrating=True):
+            expected = model(x)
+        assert error(model(x), expected) < 0.05
 
 
 def test_functional_weights_at_a_reused_address_are_cast_again(default_device):

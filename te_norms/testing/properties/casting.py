@@ -11,6 +11,7 @@ from torch import Tensor
 
 import te_norms as te
 from te_norms.quantization.outputs import Outputs, Request
+from te_norms.quantization.reference import STEP_WITHOUT_GRADIENT
 from te_norms.quantization.spec import BLOCK_2D, MX_BLOCK, Spec
 from te_norms.runtime.device import assume_capabilities, capabilities
 from te_norms.runtime.shapes import as_matrix
@@ -55,9 +56,9 @@ class Delayed(NamedTuple):
         placed = trial.memory.place(torch.tensor([scale], dtype=torch.float32), trial.device, name="the given scale")
         return cls(placed, torch.full((1,), before, dtype=torch.float32, device=trial.device), before)
 
-    def check_amax(self, values: Tensor) -> None:
+    def check_amax(self, values: Tensor, least: float) -> None:
         if self.amax is not None:
-            expected = values.detach().cpu().float().abs().amax().clamp_min(self.amax_before)
+            expected = values.detach().cpu().float().abs().amax().clamp_min(max(self.amax_before, least))
             assert_identical(self.amax, expected.reshape(1), name="amax")
 
 
@@ -68,7 +69,7 @@ def assert_outputs(out: Outputs, values: Tensor, request: Request, delayed: Dela
         assert_identical(out.dense, matrix.view(values.shape), name=f"{name}dense")
     if request.sum_dtype is not None:
         column_sums(matrix).check(out.column_sums, request.sum_dtype, f"{name}column sums")
-    delayed.check_amax(matrix)
+    delayed.check_amax(matrix, STEP_WITHOUT_GRADIENT if request.ends_step else 0.0)
     if spec is None:
         return
     matrix = F.pad(matrix, (0, -matrix.shape[1] % request.pad, 0, -matrix.shape[0] % request.pad))
