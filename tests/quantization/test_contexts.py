@@ -34,6 +34,7 @@ def test_contexts_are_per_thread(compile, shared):
     model = linear(CPU)
     x = batch(0, model)[0]
     expected, call = results(model, x), compiled(model, CPU) if compile else model
+    call(x)  # without a GPU, torch 2.11 crashes once the first thread that compiled has ended
     first = te.autocast(recipe="current")
     second, recipe = (first, "current") if shared else (te.autocast(recipe="mxfp8"), "mxfp8")
     with ThreadPoolExecutor(1) as a, ThreadPoolExecutor(1) as b:

@@ -110,6 +110,7 @@ def test_nested_checkpoints_after_a_change_of_recipe(default_device, outer, inne
     nested = checkpointed(lambda x: checkpointed(model, inner)(x).sin(), outer)
     for recipe in (None, "delayed", "rowwise"):
         assert_same(train(model, nested, recipe), train(twin, lambda x: twin(x).sin(), recipe))
+        te.update_scales(twin)  # the twin's own `autocast` has already moved the model's
 
 
 @pytest.mark.parametrize("mode", ["reentrant", "non-reentrant"])
