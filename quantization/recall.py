@@ -1,6 +1,7 @@
 """Where a forward stands towards autograd, and what it ran with, for when a checkpoint runs it again."""
 
 import dataclasses
+import itertools
 import threading
 import weakref
 from collections import deque
@@ -24,6 +25,18 @@ from te_norms.runtime.stack import enclosing_nodes, is_running
 
 _Value = TypeVar("_Value")
 NO_CHECKPOINT = (None, True)
+
+
+class _Thread(threading.local):
+    """Numbers each thread once and for all, whereas `threading.get_ident` passes on those of threads that ended."""
+
+    _numbers = itertools.count()
+
+    def __init__(self) -> None:
+        self.number = next(self._numbers)
+
+
+_THREAD = _Thread()
 
 
 def in_backward() -> bool:
@@ -98,7 +111,7 @@ class ForwardMemory(Generic[_Value]):
         return ForwardMemory, ()
 
     def record(self, value: _Value) -> None:
-        now, spans, thread = next_node_number(), self._spans, threading.get_ident()
+        now, spans, thread = next_node_number(), self._spans, _THREAD.number
         last = spans[-1] if spans else None
         if last is not None and last.value == value and last.thread == thread and not now < last.last:
             last.last = now
@@ -135,7 +148,7 @@ class ForwardMemory(Generic[_Value]):
         for checkpoint, thread in dict(self._threads).items():
             if checkpoint is node or (isinstance(checkpoint, FunctionType) and is_running(checkpoint)):
                 return thread
-        return threading.get_ident()  # a backward on the CPU runs in its caller's, which mostly ran the forward too
+        return _THREAD.number  # a backward on the CPU runs in its caller's, which mostly ran the forward too
 
     def _search(self) -> _Value:
         spans = every = list(self._spans)

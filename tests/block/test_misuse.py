@@ -35,9 +35,10 @@ def test_a_bad_amax_callable_is_named_and_fails_once():
     layer = te.Linear(16, 16, device="cpu")
     with te.autocast(recipe=te.recipe.DelayedScaling(amax_compute_algo=torch.max)):
         layer(torch.randn(4, 16)).sum().backward()
-    with pytest.raises(ValueError, match=r"amax_compute_algo must return a tensor of shape \(2,\)"), te.autocast():
+    next_step = te.autocast(recipe="delayed")
+    with pytest.raises(ValueError, match=r"amax_compute_algo must return a tensor of shape \(2,\)"), next_step:
         pass
-    with te.autocast():
+    with next_step:
         assert layer(torch.randn(4, 16)).isfinite().all()
 
 

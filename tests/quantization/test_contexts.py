@@ -109,6 +109,26 @@ def test_a_recompute_finds_the_recipe_of_another_threads_forward(default_device,
                 assert_same([model.weight.grad], torch.autograd.grad(twin(x), twin.weight, dy))
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recompute_tells_its_thread_from_an_ended_one_with_the_same_identifier(reentrant):
+    model, twin = twins(linear(CPU))
+    x, dy = batch(0, model)
+
+    def forward(recipe):
+        with under(recipe):
+            return checkpoint(model, x, use_reentrant=reentrant)
+
+    outputs = []
+    for recipe in ("mxfp8", None, "current") * 5:
+        with ThreadPoolExecutor(1) as thread:  # it usually gets the identifier of an earlier one
+            outputs.append((recipe, thread.submit(forward, recipe).result()))
+    for recipe, y in outputs:
+        model.zero_grad()
+        y.backward(dy)
+        with under(recipe):
+            assert_same([model.weight.grad], torch.autograd.grad(twin(x), twin.weight, dy))
+
+
 @pytest.mark.parametrize("recipe", ["current", "delayed"])
 @pytest.mark.parametrize("bound", [False, True])
 def test_a_replica_runs_under_its_callers_recipe(recipe, bound):
