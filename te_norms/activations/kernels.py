@@ -41,13 +41,16 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _value_and_slope(a: tl.tensor, ACT: tl.constexpr) -> tl.tuple:
-    """Adding `a * 0` keeps an infinity visible where the function would flatten it."""
+    """Adding `a * 0` keeps an infinity visible where the function would flatten it.
+
+    A slope is a sum of two products. Left to choose which one to fuse, the compiler rounds each variant differently.
+    """
     if ACT.function == "swish":
         gate = _sigmoid(a * ACT.alpha)
-        value, slope = a * gate, gate + gate * (1.0 - gate) * a * ACT.alpha
+        value, slope = a * gate, tl.fma(gate * (1.0 - gate), a * ACT.alpha, gate)
     elif ACT.function == "gelu_tanh":
         gate = _sigmoid(a * (a * a * GELU_CUBIC + GELU_LINEAR))
-        value, slope = a * gate, gate + gate * (1.0 - gate) * a * (a * a * (3 * GELU_CUBIC) + GELU_LINEAR)
+        value, slope = a * gate, tl.fma(gate * (1.0 - gate) * a, a * a * (3 * GELU_CUBIC) + GELU_LINEAR, gate)
     elif ACT.function == "gelu_erf":
         gate = 0.5 + 0.5 * tl.erf(a * SQRT_HALF)
         value, slope = a * gate, gate + a * tl.exp(-0.5 * a * a) * NORMAL_PEAK

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import te_norms as te
+from te_norms.runtime import pools
 from te_norms.testing.compare import assert_identical
 from tests.properties.helpers import BF16, OPS, RECIPE_SCALINGS, NamedCast, forward_and_backward, randn
 
@@ -127,6 +128,8 @@ def test_tenfold_rows_take_at_most_tenfold_memory(kernel_device):
 
     def peak(rows):
         x = randn(rows, 256, device=kernel_device)
+        _every_stage(x, vector, RECIPE_SCALINGS)  # so that both sizes are replayed
+        pools._SLABS.by_stream.clear()  # zeros out of an earlier slab would go uncounted
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         _every_stage(x, vector, RECIPE_SCALINGS)
