@@ -65,7 +65,7 @@ class Loaded:
 
 def compile_and_check(kernel, examples, options, compile_kernel=compiler.compile_kernel):
     compiled = compile_kernel(kernel, examples, options)
-    if compiled.metadata.target.arch == 90:
+    if compiled.metadata.target.arch == 90 and "satfinite" in compiled.asm["ptx"]:  # disassembling is slow
         check_no_cast_is_merged(compiled)
     return compiled
 
