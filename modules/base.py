@@ -16,6 +16,7 @@ from te_norms.modules.recipe_holder import RecipeHolder, output_order
 from te_norms.quantization.order import quantize_to
 from te_norms.quantization.outputs import Outputs
 from te_norms.quantization.tensor import QuantizedTensor
+from te_norms.rope.types import Heads
 from te_norms.runtime.internals import any_autocast_enabled
 from te_norms.runtime.released import upgraded_module
 from te_norms.runtime.transforms import refuse_transforms
@@ -105,16 +106,17 @@ class FP8Module(RecipeHolder, Shardable):
         fp8_output: bool = False,
         fp8_grad: bool = False,
         structure: Structure | None = None,
+        heads: Heads | None = None,
     ) -> Results:
         """A block without a norm may have a `quantized` input, whose anchor is `inputs.x`. A `structure` replaces the
-        module's own."""
+        module's own. With `heads`, whose tensors are in `inputs`, the result is split for attention."""
         refuse_transforms(inputs)
         parallel, late_bias = self._parallel, None
         if is_first_microbatch is not None or fp8_output or self._deferred is not None:
             self._check_options(is_first_microbatch, fp8_output)
         if parallel is not None:
             inputs, quantized = parallel.local_inputs(inputs, quantized)
-        described = check_inputs(inputs, self._gated)
+        described = check_inputs(inputs, self._gated, heads)
         accumulations = None
         if self.fuse_wgrad_accumulation and torch.is_grad_enabled():
             accumulations = tuple([accumulation_for(layer.weight, is_first_microbatch) for layer in inputs.layers])
@@ -125,10 +127,12 @@ class FP8Module(RecipeHolder, Shardable):
         scheme, scaling, calibrating = self._precision(x.device)
         # Not `_replace`: in torch 2.11 Dynamo cannot pass its result to a `graph_entry`.
         if quantized is not None and scheme is not None:
-            inputs, input_spec = Inputs(x, inputs.layers, operand=Outputs(None, *quantized._parts)), quantized._spec
+            operand, input_spec = Outputs(None, *quantized._parts), quantized._spec
+            inputs = Inputs(x, inputs.layers, operand=operand, heads=inputs.heads)
         elif quantized is not None and not quantized._has_dense:
-            inputs = Inputs(quantized.dequantize(), inputs.layers)
-        call = Call(structure or self._structure, scheme, compute_dtype(x), input_spec, return_input, fp8_grad, sharded)
+            inputs = Inputs(quantized.dequantize(), inputs.layers, heads=inputs.heads)
+        structure = structure or self._structure
+        call = Call(structure, scheme, compute_dtype(x), input_spec, return_input, fp8_grad, sharded, heads)
         cache = self._cache_for(is_first_microbatch, scheme, sharded)
 
         results = Results(

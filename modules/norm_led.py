@@ -11,6 +11,7 @@ from te_norms.modules.block.plan import Structure
 from te_norms.modules.block.tensors import Inputs, Results
 from te_norms.norms.types import NormOptions
 from te_norms.quantization.tensor import QuantizedTensor
+from te_norms.rope.types import HeadTensors
 from te_norms.runtime.checks import check_choice, check_eps
 
 
@@ -51,13 +52,19 @@ class NormLed(FP8Module):
     def reset_layer_norm_parameters(self) -> None:
         parameters.reset_norm(self.layer_norm_weight, self.layer_norm_bias, self.zero_centered_gamma)
 
-    def _inputs(self, inp: Tensor | QuantizedTensor, layers: tuple[Layer, ...], residual: Tensor | None) -> Inputs:
+    def _inputs(
+        self,
+        inp: Tensor | QuantizedTensor,
+        layers: tuple[Layer, ...],
+        residual: Tensor | None,
+        heads: HeadTensors | None = None,
+    ) -> Inputs:
         x = inp.dequantize() if isinstance(inp, QuantizedTensor) else inp
         bias = self.layer_norm_bias if self.normalization == "LayerNorm" else None
-        return Inputs(x, layers, residual, self.layer_norm_weight, bias)
+        return Inputs(x, layers, residual, self.layer_norm_weight, bias, None, heads)
 
     def _in_order(self, results: Results, bias: Tensor | None) -> Any:
-        out, norm_output, stream = results
+        out, norm_output, stream = results[:3]
         extras = [] if not self.return_bias else [self._returned_bias(bias, out.dtype)]
         if norm_output is not None:
             extras.append(norm_output)

@@ -144,6 +144,7 @@ class TilePlan:
         options: tuple[Any, ...],
         formats: tuple[StoreFormat, ...],
         measuring: tuple[StoreFormat, ...],
+        width: int | None = None,
     ) -> None:
         self.formats = formats
         self.measures = [fmt.measure for fmt in measuring]
@@ -153,7 +154,8 @@ class TilePlan:
             all_formats.insert(0, tuple(fmt._replace(skippable=skippable) for fmt in measuring))
         self.passes: list[TilePass] = []
         for pass_formats in all_formats:
-            tile = _covering(tile_for(family, pass_kind(pass_formats)), pass_formats)
+            tile = tile_for(family, pass_kind(pass_formats))
+            tile = _covering(tile if width is None else tile.with_width(width), pass_formats)
             constants, grid = _pass_constants(tile, pass_formats, max(fmt.pad for fmt in formats))
             registers = tile.registers if pass_formats[0].native_cast else None  # tuned for the short, native casts
             self.passes.append(TilePass(Launch(kernel, (*constants, grid, *options), tile.warps, registers), grid))
@@ -167,14 +169,18 @@ class TilePlan:
         options: tuple[Any, ...],
         device: Capabilities,
         *results: tuple[Request, bool, bool],
+        width: int | None = None,
     ) -> "TilePlan":
-        """Each of `results` is a request, whether its scale is given, and whether its amax is recorded."""
+        """Each of `results` is a request, whether its scale is given, and whether its amax is recorded.
+
+        A kernel may need its tiles to have a `width`, which must hold whole scale blocks.
+        """
         formats = tuple(store_format(request, record, device) for request, _, record in results)
         measuring = tuple(
             measuring_format(fmt, request, has_scale)
             for fmt, (request, has_scale, _) in zip(formats, results, strict=True)
         )
-        return cls(kernel, family, options, formats, measuring)
+        return cls(kernel, family, options, formats, measuring, width)
 
     def sink(
         self, out: Outputs, rows: int, cols: int, scale: Tensor | None, amax: Tensor | None, device: torch.device

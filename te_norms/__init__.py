@@ -12,6 +12,10 @@ from te_norms.gemm.availability import (
     is_nvfp4_available,
 )
 from te_norms.gemm.functional import scaled_matmul
+from te_norms.modules.attention.dot_product import DotProductAttention
+from te_norms.modules.attention.multihead import MultiheadAttention
+from te_norms.modules.attention.rotary import RotaryPositionEmbedding
+from te_norms.modules.attention.transformer import TransformerLayer
 from te_norms.modules.binding import load_scaling_state_dict, scaling_state_dict, set_recipe, update_scales
 from te_norms.modules.conversion import convert, revert
 from te_norms.modules.linear import LayerNormLinear, Linear
@@ -38,6 +42,7 @@ from te_norms.quantization.quantizers import (
 from te_norms.quantization.recipes import get_default_recipe
 from te_norms.quantization.reference import swizzle as swizzle_scales
 from te_norms.quantization.tensor import QuantizedTensor
+from te_norms.rope.functional import apply_rotary_pos_emb
 from te_norms.runtime.device import use_backend
 from te_norms.runtime.released import register_moved_modules
 from te_norms.runtime.slow_paths import SlowPathWarning
@@ -46,6 +51,11 @@ __version__ = "0.2.0"
 
 __all__ = [
     "DType",
+    "DotProductAttention",
+    "MultiheadAttention",
+    "RotaryPositionEmbedding",
+    "TransformerLayer",
+    "apply_rotary_pos_emb",
     "Float8BlockQuantizer",
     "Float8CurrentScalingQuantizer",
     "Float8Quantizer",

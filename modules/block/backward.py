@@ -16,6 +16,8 @@ from te_norms.norms.dispatch import norm_rebuild
 from te_norms.norms.stage import norm_gradients
 from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.slots import GemmSlots, Slot
+from te_norms.rope.stage import head_gradients
+from te_norms.rope.types import HeadTensors
 from te_norms.runtime.checks import check_saved
 from te_norms.runtime.shapes import reshaped, row_count
 from te_norms.runtime.steps import from_torch, launched_together
@@ -74,6 +76,16 @@ def _through_source(plan: Plan, saved: Saved, grads: Results, dx: Outputs | None
     return _source_gradients(plan, saved, grads, dx), rebuild and _rebuild_first_input(plan, saved, rebuild)
 
 
+def _result_gradient(plan: Plan, saved: Saved, grads: Results, slot: Slot) -> tuple[Outputs, HeadTensors | None]:
+    """The gradient of the last layer's result, and those of the QK-norm after it."""
+    heads, request = plan.call.heads, plan.layers[-1].gemms.gradient
+    if heads is None or saved.heads is None:
+        return prepare(request, grads.output, slot), None
+    by_kind, x = (grads.output, grads.key, grads.value), None if saved.hidden is None else saved.hidden.data
+    joined, *of_parameters = head_gradients(heads, request, plan.head_gradients, by_kind, x, saved.heads, slot)
+    return joined, HeadTensors(*of_parameters)
+
+
 def _check_parameters(saved: Saved, device: torch.device) -> None:
     for layer in saved.layers:
         for weight in layer.weight_parts:
@@ -90,13 +102,13 @@ def backward_pass(
 ) -> Inputs:
     """The gradient of each input that needs one."""
     saved = saved._replace(layers=tuple(map(with_joined_weight, plan.layers, saved.layers)))
-    if grads.output is not None:
-        _check_parameters(saved, grads.output.device)
-    first, others, gradient = Layer(), [Layer()] * (len(plan.layers) - 1), None
+    if (incoming := grads.of_last_stage()) is not None:
+        _check_parameters(saved, incoming.device)
+    first, others, gradient, of_heads = Layer(), [Layer()] * (len(plan.layers) - 1), None, None
     with launched_together("sums"):
-        if grads.output is not None:
-            rows = row_count(grads.output)
-            gradient = prepare(plan.layers[-1].gemms.gradient, grads.output, slots[len(others)].gradient)
+        if incoming is not None:
+            rows = row_count(incoming) // (1 if plan.call.heads is None else incoming.shape[-2])
+            gradient, of_heads = _result_gradient(plan, saved, grads, slots[len(others)].gradient)
             if others:
                 producer = functools.partial(_through_activation, plan, saved, rows, slots[0].gradient)
                 gradient, others[0] = layer_backward(
@@ -122,4 +134,4 @@ def backward_pass(
                 deliveries[0],
                 saved.input_shape,
             )
-    return upstream._replace(layers=(first, *others))
+    return upstream._replace(layers=(first, *others), heads=of_heads)

@@ -6,11 +6,13 @@ from torch import Tensor
 from te_norms.modules.block.layer import Layer
 from te_norms.modules.block.tensors import Inputs
 from te_norms.norms.stage import check_norm_arguments
+from te_norms.rope.stage import check_heads
+from te_norms.rope.types import Heads
 from te_norms.runtime.checks import check_companion, check_float_tensor, check_input, check_same_device
 from te_norms.runtime.layouts import Described, Layouts, describe
 
 _MAX_REMEMBERED = 4096
-_passed: set[tuple[Layouts | None, bool]] = set()
+_passed: set[tuple[Layouts | None, bool, Heads | None]] = set()
 
 
 def _check_layer(name: str, layer: Layer, width: int, x: Tensor) -> None:
@@ -24,25 +26,27 @@ def _check_layer(name: str, layer: Layer, width: int, x: Tensor) -> None:
     check_companion("the bias", layer.bias, weight.shape[:1], x)
 
 
-def _check(inputs: Inputs, gated: bool) -> None:
+def _check(inputs: Inputs, gated: bool, heads: Heads | None) -> None:
     x, (first, *others) = inputs.x, inputs.layers
     check_input(x)
     _check_layer("the weight", first, x.shape[-1], x)
     check_norm_arguments(x, inputs.residual, inputs.norm_weight, inputs.norm_bias)
     for second in others:
         _check_layer("fc2_weight", second, first.weight.shape[0] // (2 if gated else 1), x)
+    if heads is not None and inputs.heads is not None:
+        check_heads(heads, inputs.heads, first.weight.shape[0], x)
 
 
-def check_inputs(inputs: Inputs, gated: bool) -> Described | None:
+def check_inputs(inputs: Inputs, gated: bool, heads: Heads | None) -> Described | None:
     """In eager mode it remembers the layouts that have passed, and returns these, which a replay needs too."""
     if torch.compiler.is_compiling():
-        _check(inputs, gated)
+        _check(inputs, gated, heads)
         return None
     described = describe(inputs)
-    if (described.layouts, gated) not in _passed:
-        _check(inputs, gated)
+    if (described.layouts, gated, heads) not in _passed:
+        _check(inputs, gated, heads)
         if len(_passed) >= _MAX_REMEMBERED:
             _passed.clear()
         if described.layouts is not None:
-            _passed.add((described.layouts, gated))
+            _passed.add((described.layouts, gated, heads))
     return described

@@ -12,6 +12,7 @@ from te_norms.norms.dispatch import norm_forward
 from te_norms.norms.stage import sum_dtype_of
 from te_norms.quantization.outputs import Matrix, Outputs, Request
 from te_norms.quantization.slots import GemmSlots, Slot
+from te_norms.rope.dispatch import heads_forward
 from te_norms.runtime.shapes import reshaped, row_count
 from te_norms.runtime.steps import launched_together
 
@@ -47,14 +48,18 @@ def forward_pass(plan: Plan, inputs: Inputs, slots: tuple[GemmSlots, ...]) -> tu
     # Each layer is popped, so that its FP8 weight is freed once it has been used.
     out, first = layer_forward(plan.layers[0], layers.pop(0), operand, rows, plan.first_result)
     saved_layers, hidden = [first], None
+    if plan.saves_hidden:
+        hidden = Matrix(out.dense, None) if out.data is None else Matrix(out.data, out.scale_inv)
     if structure.activation is not None:
-        if plan.saves_hidden:
-            hidden = Matrix(out.dense, None) if out.data is None else Matrix(out.data, out.scale_inv)
         request = plan.layers[1].gemms.input
         operand = activation_forward(structure.activation, request, out.dense, None, None, *slots[1].input)
         out, second = layer_forward(plan.layers[1], layers.pop(0), operand, rows, Request(plan.call.dtype, True))
         saved_layers.append(second)
 
+    output, key, value = reshaped(out.dense, (*leading, out.dense.shape[1])), None, None
+    if plan.call.heads is not None and inputs.heads is not None:
+        output, key, value = heads_forward(plan.call.heads, output, *inputs.heads)
+
     stream = source.x if plan.call.return_input or inputs.residual is not None else None
-    results = Results(reshaped(out.dense, (*leading, out.dense.shape[1])), norm_output, stream)
-    return results, Saved(tuple(x.shape), tuple(saved_layers), source if plan.saves_source else None, hidden)
+    saved = Saved(tuple(x.shape), tuple(saved_layers), source if plan.saves_source else None, hidden, inputs.heads)
+    return Results(output, norm_output, stream, key, value), saved

@@ -34,7 +34,7 @@ class Context(NamedTuple):
 
 def _forward(plan: Plan, pooled: bool, inputs: Inputs, slots: Slots) -> tuple[Results, Stash]:
     results, saved = forward_pass(plan, inputs, slots)
-    if is_rehearsal() and any(plan.layers[-1].gemms.needs):
+    if is_rehearsal() and (any(plan.layers[-1].gemms.needs) or any(plan.head_gradients)):
         # So that backward's kernels compile beside these. Each result stands in for its own gradient.
         backward_pass(plan, saved, results, slots, _TO_AUTOGRAD)
     return results, stash(saved, results, pooled)
@@ -84,12 +84,13 @@ class Block(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_unusual_backward(grads[0])
+        incoming = Results(*grads).of_last_stage() if grads[0] is None else grads[0]
+        refuse_unusual_backward(incoming)
         plan, device, slots, state, deliveries, _ = ctx.context
         # Asking what this pass needs takes host time, so a lone pass that can only waste work does not.
         if (ctx.has_run or deliveries is not None or backward_keeps_graph()) and not is_tracing():
             plan = _plan_for_this_pass(ctx)
-        if state is not None and grads[0] is not None:
+        if state is not None and incoming is not None:
             state.note_gradient_amax()
         run = replayed if plan.call.structure.sharding is None and deliveries is None else called
         return None, None, *run(_backward, (plan, deliveries), device, ctx.places, (grads, ctx.saved_tensors), slots)

@@ -10,7 +10,7 @@ import torch
 from te_norms.activations.types import Activation
 from te_norms.gemm.stage import Needs, plan_linear, rounding_request
 from te_norms.modules.block.layer import LayerPlan
-from te_norms.modules.block.tensors import Inputs
+from te_norms.modules.block.tensors import NO_HEADS, Inputs
 from te_norms.modules.parallel.sharding import Sharding
 from te_norms.norms.types import GradientDtypes, NormOptions
 from te_norms.quantization.formats import E4M3
@@ -18,6 +18,7 @@ from te_norms.quantization.outputs import Request
 from te_norms.quantization.scheme import Scheme
 from te_norms.quantization.slots import GemmSlots
 from te_norms.quantization.spec import MX_BLOCK, Spec
+from te_norms.rope.types import Heads
 from te_norms.runtime.device import Capabilities
 
 _HIDDEN_SPEC = Spec(E4M3, MX_BLOCK, "ceil")
@@ -47,6 +48,7 @@ class Call(NamedTuple):
     return_input: bool
     fp8_grad: bool
     holds_no_weights: bool  # no copy of a weight may outlive the forward, so backward casts it again
+    heads: Heads | None = None  # splits a lone layer's result, for attention
 
 
 @dataclasses.dataclass(frozen=True, eq=False)  # compared by identity, which makes it a quick key
@@ -56,6 +58,7 @@ class Plan:
     first_result: Request
     input_gradient: Request
     norm_gradients: GradientDtypes
+    head_gradients: tuple[torch.dtype | None, ...]
     saves_source: bool
     saves_hidden: bool
     gathers: Sharding | None  # the first layer takes the tokens of all these ranks
@@ -91,7 +94,7 @@ def plan_block(
         Needs(any((wanted.x, wanted.residual, wanted.norm_weight, wanted.norm_bias)), *wanted.layers[0][:2]),
         unset[0],
         input_dtype=torch.float32 if not structure.norm else dtype if structure.return_norm_output else fused_dtype,
-        gradient_dtype=dtype if structure.activation else torch.float32,
+        gradient_dtype=dtype if structure.activation or call.heads else torch.float32,
         rebuild_input=bool(structure.norm or gathers or (structure.save_original_input and not call.input_spec)),
         rebuild_weight=rebuild_weight,
         input_spec=call.input_spec,
@@ -104,7 +107,8 @@ def plan_block(
     if same_scales_again:
         first = first._replace(weight=first.weight._replace(keep_scale=True))
 
-    others, needs_hidden = [], False
+    others, head_gradients = [], (wanted.heads or NO_HEADS).parameters()
+    needs_hidden = bool(call.heads and call.heads.norm and (any(first.needs) or any(head_gradients)))
     if structure.activation is not None:
         needs = Needs(any(first.needs), *wanted.layers[1][:2])
         second = plan_linear(scheme, device, dtype, needs, unset[1], fused_dtype, torch.float32, True, rebuild_weight)
@@ -119,6 +123,7 @@ def plan_block(
         first_result=Request(dtype, True, _HIDDEN_SPEC, True) if hidden_in_fp8 else Request(dtype, True),
         input_gradient=Request(dtype, True) if gradient_spec is None else rounding_request(gradient_spec, dtype),
         norm_gradients=norm_gradients,
+        head_gradients=head_gradients,
         saves_source=bool(first.input_rebuild or (structure.norm and (first.needs.input or runs_again))),
         saves_hidden=needs_hidden and not runs_again,
         gathers=gathers,

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from te_norms.modules.block.layer import Layer, SavedLayer
 from te_norms.quantization.outputs import Matrix, Outputs
+from te_norms.rope.types import HeadTensors
+
+NO_HEADS = HeadTensors()
 
 
 class Inputs(NamedTuple):
@@ -18,26 +21,35 @@ class Inputs(NamedTuple):
     norm_weight: Any = None
     norm_bias: Any = None
     operand: Outputs | None = None  # `x` in FP8, if its producer has cast it
+    heads: HeadTensors | None = None
 
     def flat(self) -> tuple[Any, ...]:
         """Those that can have a gradient, as autograd takes and returns them."""
-        flat = self.x, self.residual, self.norm_weight, self.norm_bias
+        flat = self.x, self.residual, self.norm_weight, self.norm_bias, *(self.heads or NO_HEADS).parameters()
         for layer in self.layers:
             flat += layer.weight, layer.bias  # type: ignore[assignment]
         return flat
 
     @classmethod
     def from_flat(cls, flat: Sequence[Any]) -> "Inputs":
-        x, residual, norm_weight, norm_bias, *others = flat
-        return cls(x, tuple(map(Layer, others[::2], others[1::2])), residual, norm_weight, norm_bias)
+        x, residual, norm_weight, norm_bias, query_weight, query_bias, key_weight, key_bias, *others = flat
+        layers = tuple(map(Layer, others[::2], others[1::2]))
+        heads = HeadTensors(query_weight, query_bias, key_weight, key_bias)
+        return cls(x, layers, residual, norm_weight, norm_bias, None, heads)
 
 
 class Results(NamedTuple):
     """A block's results, or their gradients."""
 
-    output: Any
+    output: Any  # the queries, if the block ends in heads
     norm_output: Tensor | None
     stream: Tensor | None  # the residual stream
+    key: Any = None
+    value: Any = None
+
+    def of_last_stage(self) -> Tensor | None:
+        """One of the results that the last layer leads to, if there is any."""
+        return self.output if self.output is not None else self.key if self.key is not None else self.value
 
 
 class Source(NamedTuple):
@@ -54,4 +66,5 @@ class Saved(NamedTuple):
     input_shape: tuple[int, ...]
     layers: tuple[SavedLayer, ...]
     source: Any  # a `Source`, if backward needs it
-    hidden: Matrix | None  # the first of two layers' result, in high precision or in MXFP8
+    hidden: Matrix | None  # the first layer's result, for an activation or a QK-norm; in high precision or in MXFP8
+    heads: HeadTensors | None = None

@@ -67,7 +67,8 @@ class Boundary:
         if quantized is not None and self.column and self.sequence_dim is not None:
             x, quantized = quantized.dequantize(), None  # its scales may be this rank's alone
         layers = [Layer(local(layer.weight), local(layer.bias), None, layer.parts) for layer in inputs.layers]
-        return Inputs(x, tuple(layers), residual, local(inputs.norm_weight), local(inputs.norm_bias)), quantized
+        norm = local(inputs.norm_weight), local(inputs.norm_bias)
+        return Inputs(x, tuple(layers), residual, *norm, None, inputs.heads), quantized
 
     def _with_paired_halves(self, layer: Layer) -> Layer:
         weight = functions.with_paired_halves(layer.weight, self.sharding)
@@ -82,17 +83,18 @@ class Boundary:
         if self.row:
             late_bias, layers[-1] = layers[-1].bias, Layer(layers[-1].weight, None, None, layers[-1].parts)
         norm = self._on_own_tokens(inputs.norm_weight), self._on_own_tokens(inputs.norm_bias)
-        return Inputs(inputs.x, tuple(layers), inputs.residual, *norm), late_bias
+        return Inputs(inputs.x, tuple(layers), inputs.residual, *norm, None, inputs.heads), late_bias
 
     def leave(self, results: Results, late_bias: Tensor | None, gather_norm_output: bool) -> Results:
-        out, norm_output, stream = results
+        out, norm_output, stream, key, value = results
         if self.row:
             out = functions.sum_outputs(out, late_bias, self.sharding)
         if norm_output is not None and gather_norm_output and self.sequence_dim is not None:
             norm_output = self._gathered(norm_output)
         elif norm_output is not None:
             norm_output = self._result(norm_output)
-        return Results(self._result(out, not self.row), norm_output, None if stream is None else self._result(stream))
+        stream = None if stream is None else self._result(stream)
+        return Results(self._result(out, not self.row), norm_output, stream, key, value)
 
     def returned_bias(self, bias: Tensor) -> Any:
         """For `return_bias=True`: ready to be added to the output."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from te_norms.runtime.dtensor import is_dtensor
+from te_norms.runtime.internals import assert_on_device
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -48,9 +49,13 @@ def check_input(x: Tensor, name: str = "input") -> None:
         )
 
 
+def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the input is on {device}")
+
+
 def check_same_device(name: str, tensor: Tensor, x: Tensor) -> None:
-    if tensor.device != x.device:
-        raise ValueError(f"{name} is on {tensor.device}, but the input is on {x.device}")
+    check_device(name, tensor, x.device)
 
 
 def check_companion(name: str, tensor: Tensor | None, shape: Sequence[int], x: Tensor) -> None:
@@ -70,6 +75,11 @@ def check_saved(name: str, tensor: Tensor | None, shape: Sequence[int], device: 
     if tensor is not None and (tensor.device != device or tuple(tensor.shape) != tuple(shape)):
         change = f"moved from {device} to {tensor.device}" if tensor.device != device else "changed its shape"
         raise ValueError(f"{name} has {change} between the forward and its backward")
+
+
+def check_on_device(condition: Tensor, message: str) -> None:
+    """For values that the host would have to wait for. On a GPU, a failure stops it before the next kernel."""
+    assert_on_device(condition, message)
 
 
 def check_eps(eps: float) -> None:

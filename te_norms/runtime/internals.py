@@ -256,6 +256,20 @@ register_container = _find(
     lambda *_, **__: None,
 )
 
+# Attention, and checks that do not wait for the device.
+
+_NO_FLASH = "windows and packed or padded sequences take a dense mask"
+flash_attention = _find("torch:ops.aten._flash_attention_forward", _NO_FLASH)
+HAS_FLASH = _NO_FLASH not in MISSING.values()
+
+
+def _assert_on_host(condition: Tensor, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+assert_on_device = _find("torch:_assert_async", "checks of indices wait for the GPU", _assert_on_host)
+
 # FP8 GEMMs.
 
 _EMULATED = "FP8 GEMMs are emulated, except on Hopper"

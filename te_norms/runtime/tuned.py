@@ -46,6 +46,23 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
         "measure": (16, 128, 4),
         "measure_lines": (32, 64, 2),
     },
+    "heads": {"plain": (16, 128, 4)},
+    "heads_backward": {
+        "both": (32, 128, 8),
+        "both_128": (128, 128, 16),
+        "both_lines": (32, 128, 8),
+        "measure": (16, 128, 4),
+        "measure_lines": (32, 128, 8),
+        "plain": (16, 128, 4),
+    },
+    "normed_heads": {"plain": (16, 128, 4)},
+    "normed_heads_backward": {
+        "both": (32, 128, 8),
+        "both_lines": (32, 128, 8),
+        "measure": (16, 128, 4),
+        "measure_lines": (32, 128, 8),
+        "plain": (32, 128, 8),
+    },
     "norm_rebuild": {
         "both": (64, 128, 4),
         "columns": (64, 128, 4, 0, 128),

@@ -21,6 +21,10 @@ class Tile(NamedTuple):
     strip: int = 0  # where a tile would spill, programs take strips of it this thick, each for one direction
     registers: int | None = None  # a cap for each thread; the compiler does not aim at any occupancy
 
+    def with_width(self, cols: int) -> "Tile":
+        """As many elements, in rows of `cols`."""
+        return self._replace(rows=min(max(self.rows * self.cols // cols, 1), 256), cols=cols)
+
 
 class RowTile(NamedTuple):
     """A program holds `rows` whole rows as chunks of `chunk` columns, so that a width pays for little padding."""

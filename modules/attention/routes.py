@@ -1,0 +1,96 @@
+"""Chooses which of torch's attention kernels runs a `Problem`. A query that sees no key gives zeros on every route."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from te_norms.modules.attention import flash
+from te_norms.modules.attention.problem import Problem
+from te_norms.modules.attention.sequences import Bounds, bounds_of
+from te_norms.runtime.notices import warn_of_slow_path
+
+MOST_DENSE_SCORES = 2**24  # up to this many, compiling FlexAttention would take longer than it saves
+
+
+def _for_each_query_head(query: Tensor, *others: Tensor) -> list[Tensor]:
+    repeats = query.shape[2] // others[0].shape[2]
+    return [tensor if repeats == 1 else tensor.repeat_interleave(repeats, 2) for tensor in others]
+
+
+def _sdpa(problem: Problem, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    # Only the memory-efficient kernel takes fp32 or every mask, and it has no grouped heads.
+    if query.is_cuda and (mask is not None or query.dtype == torch.float32 or key.shape[-1] != value.shape[-1]):
+        key, value = _for_each_query_head(query, key, value)
+    tensors = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    grouped = True if query.shape[2] != key.shape[2] else False  # a symbolic bool is refused
+    out = F.scaled_dot_product_attention(
+        *tensors, mask, problem.dropout, causal, scale=problem.scale, enable_gqa=grouped
+    )
+    return out.transpose(1, 2)
+
+
+def _added_scores(problem: Problem, bounds: Bounds) -> Tensor | None:
+    """What is added after the scale and the softcap."""
+    if problem.slopes is not None:
+        distance = (bounds.diagonal[:, None, :, None] - bounds.key[:, None, None, :]).abs()
+        return -problem.slopes[:, :, None, None] * distance
+    return None if problem.bias_before_scale else problem.bias
+
+
+def _explicit(
+    problem: Problem, query: Tensor, key: Tensor, value: Tensor, visible: Tensor, added: Tensor | None
+) -> Tensor:
+    key, value = _for_each_query_head(query, key, value)
+    scores = torch.einsum("bihd,bjhd->bhij", query.float(), key.float())
+    if problem.bias is not None and problem.bias_before_scale:
+        scores = scores + problem.bias
+    scores = scores * problem.scale
+    if problem.softcap != 0:
+        scores = problem.softcap * torch.tanh(scores / problem.softcap)
+    scores = (scores if added is None else scores + added).masked_fill(~visible, -math.inf)
+    if problem.sinks is not None:
+        scores = torch.cat((scores, problem.sinks.float()[:, None, None].expand(*scores.shape[:3], 1)), -1)
+    weights = F.dropout(scores.softmax(-1)[..., : key.shape[1]], problem.dropout)
+    return torch.einsum("bhij,bjhd->bihd", weights.to(value.dtype), value)
+
+
+def _dense(problem: Problem, bounds: Bounds, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    coordinate = bounds.key[:, None, None, :]
+    visible = (bounds.first[:, None, :, None] <= coordinate) & (coordinate <= bounds.last[:, None, :, None])
+    if problem.hidden is not None:
+        visible = visible & ~problem.hidden
+    blind = ~visible.any(-1, keepdim=True)
+    visible, added = visible | blind, _added_scores(problem, bounds)  # a softmax over nothing would be NaN
+    if problem.softcap != 0 or problem.sinks is not None:
+        out = _explicit(problem, query, key, value, visible, added)
+    else:
+        if problem.bias is not None and problem.bias_before_scale:
+            added = problem.bias * problem.scale
+        mask = visible if added is None else torch.where(visible, added.to(query.dtype), -math.inf)
+        out = _sdpa(problem, query, key, value, mask, False)
+    return out.masked_fill(blind.transpose(1, 2), 0)
+
+
+def attend(problem: Problem, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Takes and returns (batch, length, heads, width)."""
+    band = problem.band
+    has_plain_mask = band.is_whole or (band.is_causal and (problem.same_sequences or not band.bottom_right))
+    if problem.queries is None and has_plain_mask and not problem.changes_scores:
+        return _sdpa(problem, query, key, value, None, True if band.is_causal else False)
+    if flash.can_run(problem, query, key, value):
+        return flash.attend(problem, query, key, value)
+
+    bounds = bounds_of(band, problem.queries, problem.keys, query, key)
+    if query.is_cuda and math.prod(query.shape[:3]) * key.shape[1] > MOST_DENSE_SCORES:
+        from te_norms.modules.attention import flex  # which imports Dynamo
+
+        if flex.can_run(problem, query, value):
+            return flex.attend(problem, bounds, query, key, value)
+        if problem.softcap != 0 or problem.sinks is not None or not problem.has_dense_operand:
+            warn_of_slow_path(
+                "attention holds a value for every pair of tokens, as no fused kernel of torch has this mix of "
+                "options; without dropout, a bias or an arbitrary mask, and with heads 16 to 256 wide, one has"
+            )
+    return _dense(problem, bounds, query, key, value)

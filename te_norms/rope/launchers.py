@@ -1,0 +1,110 @@
+"""Launches the kernels of the heads stage."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_norms.quantization import cast_kernels
+from te_norms.quantization.outputs import Outputs, Request
+from te_norms.quantization.tiles import TilePlan, finish_sums
+from te_norms.rope.kernels import heads_backward_kernel, heads_kernel
+from te_norms.rope.types import HeadGradients, Heads, HeadTensors, SplitHeads
+from te_norms.runtime.device import Capabilities, capabilities
+from te_norms.runtime.launch import Launch
+from te_norms.runtime.reduce import sum_partials
+from te_norms.runtime.shapes import ceil_div, next_power_of_2, packed, row_count, strided_rows
+from te_norms.runtime.steps import empty
+from te_norms.runtime.tuning import plan_cache, tile_for
+
+_MOST_CAST_LANES = 256  # a tile of wider heads has too few rows for its transposed copy
+
+
+def _family(heads: Heads) -> str:
+    return "heads" if heads.norm is None else "normed_heads"
+
+
+def _tables(tensors: HeadTensors) -> tuple[Any, ...]:
+    return packed(tensors.cos), packed(tensors.sin), 0 if tensors.cos is None else tensors.cos.shape[0]
+
+
+def _three(parts: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A kernel picks one of three pointers, so a kind of head that is absent needs some pointer too."""
+    some = next(part for part in parts if part is not None)
+    return tuple(some if part is None else part for part in parts)
+
+
+def _both(of_query: Tensor | None, of_key: Tensor | None) -> tuple[Any, ...]:
+    if of_query is None and of_key is None:
+        return None, None
+    return _three((packed(of_query), packed(of_key)))
+
+
+@plan_cache
+def _forward_plan(heads: Heads) -> tuple[Launch, int]:
+    tile = tile_for(_family(heads), "plain").with_width(next_power_of_2(heads.width))
+    return Launch(heads_kernel, (tile.rows, tile.cols, heads), tile.warps), tile.rows
+
+
+def forward(heads: Heads, x: Tensor, tensors: HeadTensors, out: SplitHeads) -> None:
+    (launch, tile_rows), rows = _forward_plan(heads), row_count(x)
+    weights, biases = _both(tensors.query_weight, tensors.key_weight), _both(tensors.query_bias, tensors.key_bias)
+    arguments = *strided_rows(x), weights, biases, *_tables(tensors), rows, _three(out)
+    launch(ceil_div(rows, tile_rows) * heads.total, x.device, arguments)
+
+
+def _casts_by_head(heads: Heads, request: Request) -> bool:
+    """Whether a tile of one head can be cast by itself: it holds whole scale blocks, and fits a program."""
+    if request.spec is None:
+        return True
+    block = request.spec.block[1] or 1
+    most_lanes = _MOST_CAST_LANES if block < 128 else 128 if heads.norm is None else 0
+    return heads.width % max(request.pad, block) == 0 and heads.width <= most_lanes
+
+
+@plan_cache
+def _backward_plan(heads: Heads, request: Request, has_scale: bool, record: bool, device: Capabilities) -> TilePlan:
+    family, lanes = _family(heads) + "_backward", next_power_of_2(heads.width)
+    return TilePlan.of(heads_backward_kernel, family, (heads,), device, (request, has_scale, record), width=lanes)
+
+
+def _store_backward(
+    heads: Heads, request: Request, operands: tuple[Any, ...], rows: int, out: HeadGradients, slot: tuple[Any, Any]
+) -> None:
+    device, (scale, amax) = operands[0][0].device, slot
+    plan = _backward_plan(heads, request, scale is not None, amax is not None, capabilities(device))
+    tiles_down, totals = ceil_div(rows, plan.rows_per_sum), out[1:]
+    partials = [
+        None if total is None else empty((1, tiles_down * count, heads.width), torch.float32, device)
+        for total, count in zip(totals, (heads.queries, heads.queries, heads.keys, heads.keys), strict=True)
+    ]
+    sink = plan.sink(out.joined, rows, heads.total * heads.width, scale, amax, device)
+    arguments = *operands, tuple(partials[0::2]), tuple(partials[1::2]), rows, sink
+    plan.launch(rows, heads.total * next_power_of_2(heads.width), device, arguments)
+    finish_sums(sink, out.joined)
+    for partial, total in zip(partials, totals, strict=True):
+        if partial is not None and total is not None:
+            sum_partials(partial, (total,))
+
+
+def backward(
+    heads: Heads,
+    request: Request,
+    grads: tuple[Tensor | None, ...],
+    x: Tensor | None,
+    tensors: HeadTensors,
+    shape: tuple[int, ...],
+    out: HeadGradients,
+    scale: Tensor | None,
+    amax: Tensor | None,
+) -> None:
+    sources = _three(tuple(map(packed, grads)))
+    operands = sources, *strided_rows(x), _both(tensors.query_weight, tensors.key_weight), *_tables(tensors)
+    rows = row_count(sources[0]) // sources[0].shape[-2]
+    if _casts_by_head(heads, request):
+        _store_backward(heads, request, operands, rows, out, (scale, amax))
+        return
+    dense = empty(shape, request.dtype, sources[0].device)
+    unquantized = out._replace(joined=Outputs(dense))
+    _store_backward(heads, Request(request.dtype, True), operands, rows, unquantized, (None, None))
+    cast_kernels.cast(request, dense, out.joined, scale, amax)
