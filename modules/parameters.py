@@ -14,7 +14,14 @@ InitMethod = Callable[[Tensor], Any]
 Device = torch.device | str | int | None
 Split = Sequence[str] | Mapping[str, int] | None
 
-# Arguments that are accepted at their default only.
+
+def check_warm_up_hint(name: str, size: int | None) -> None:
+    """Transformer Engine compiles ahead for these sizes. No kernel here depends on the token count."""
+    if size is not None:
+        check_size(name, size)
+
+
+# Arguments that are accepted at their default only, and the two hints.
 UNSUPPORTED: dict[str, object] = {
     "ub_overlap_ag": False,
     "ub_overlap_rs": False,
@@ -23,8 +30,8 @@ UNSUPPORTED: dict[str, object] = {
     "ub_bulk_wgrad": False,
     "ub_name": None,
     "symmetric_ar_type": None,
-    "seq_length": None,
-    "micro_batch_size": None,
+    "seq_length": check_warm_up_hint,
+    "micro_batch_size": check_warm_up_hint,
 }
 
 

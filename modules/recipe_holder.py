@@ -160,7 +160,7 @@ class RecipeHolder(ScalingStateInDict):
     def _input_order(self, device: torch.device, weight_trains: bool) -> Order:
         """Has another op cast this module's input, as the module itself would. The result is padded for its GEMMs."""
         scheme, scaling, calibrating = self._precision(device, runs=False)
-        if scheme is None:
+        if scheme is None or scheme.backward_override == "high_precision":  # whose backward reads the input uncast
             return NO_CAST
         spec, training = _input_spec(scheme, device), torch.is_grad_enabled()
         return Order(

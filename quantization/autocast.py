@@ -159,12 +159,11 @@ class autocast:
     ) -> None:
         if isinstance(enabled, (Recipe, str)):
             raise TypeError("autocast's first argument is `enabled`; pass the recipe as recipe=...")
-        recipe = as_recipe(recipe if recipe is not None else "delayed" if calibrating else "current")
+        runs = enabled or calibrating
+        recipe = as_recipe(recipe if recipe is not None else "delayed" if calibrating else "current", runs)
         if calibrating and recipe._rule is None:
             raise ValueError(f"calibrating=True needs DelayedScaling: {type(recipe).__name__} keeps no amax history")
-        self._settings = Settings(
-            recipe if enabled or calibrating else None, enabled, calibrating, amax_reduction_group
-        )
+        self._settings = Settings(recipe if runs else None, enabled, calibrating, amax_reduction_group)
 
     def __enter__(self) -> None:
         settings, context = self._settings, THREAD.context

@@ -57,6 +57,7 @@ class FormatLimits(NamedTuple):
 class Format(enum.Enum):
     """The formats of a recipe. `HYBRID` is E4M3 for inputs and weights, and E5M2 for gradients."""
 
+    E2M1 = FormatLimits(6.0, 6.0)  # NVFP4's, which no recipe here runs
     E4M3 = FormatLimits(448.0, 448.0)
     E5M2 = FormatLimits(57344.0, 57344.0)
     HYBRID = FormatLimits(448.0, 57344.0)

@@ -17,7 +17,8 @@ from te_norms.runtime.checks import check_choice, check_size, refuse_unless_defa
 from te_norms.runtime.options import constants
 from te_norms.runtime.released import upgraded
 
-_ALWAYS_UNSUPPORTED: dict[str, object] = {"fp8_dpa": False, "fp8_mha": False, "backward_override": None}
+_ALWAYS_UNSUPPORTED: dict[str, object] = {"fp8_dpa": False, "fp8_mha": False}
+BACKWARD_OVERRIDES = (None, "high_precision", "dequantized")
 _NO_OVERRIDE = (False, False, False)
 
 
@@ -60,6 +61,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         _refuse_fields(self, _ALWAYS_UNSUPPORTED)
+        check_choice("backward_override", self.backward_override, BACKWARD_OVERRIDES)
         scheme, rule = self._describe(), self._delayed_rule()
         object.__setattr__(self, "_rule", rule)
         object.__setattr__(self, "_rule_key", "" if rule is None else rule_key(*constants(rule)))
@@ -140,6 +142,7 @@ class DelayedScaling(Recipe):
     override_linear_precision: Sequence[bool] = dataclasses.field(default=_NO_OVERRIDE, repr=False, compare=False)
 
     def _describe(self) -> Scheme:
+        _refuse_fields(self, {"backward_override": None})  # its scales move once a gradient's amax has been seen
         if self.interval != -1:  # Transformer Engine's default while it was deprecated
             _refuse_fields(self, {"interval": 1})
         if self.override_linear_precision != list(_NO_OVERRIDE):  # a YAML or JSON setting gives a list
@@ -208,7 +211,7 @@ class _FromCurrentAmax(Recipe):
             for dtype, block, rule in zip(_dtypes(fp8_format), blocks, rules, strict=True)
         )
         fprop, dgrad, wgrad = (not gemm.use_split_accumulator for gemm in gemms)
-        return Scheme(x, weight, gradient, (fprop, dgrad, wgrad))
+        return Scheme(x, weight, gradient, (fprop, dgrad, wgrad), backward_override=self.backward_override)
 
 
 @dataclass
@@ -283,7 +286,7 @@ class MXFP8BlockScaling(Recipe):
         check_choice("scale_rounding", self.scale_rounding, ("ceil", "floor"))
         check_choice("route", self.route, ("folded", "exact"))
         x, weight, gradient = (Spec(dtype, MX_BLOCK, self.scale_rounding) for dtype in _dtypes(self.fp8_format))
-        return Scheme(x, weight, gradient, exact=self.route == "exact")
+        return Scheme(x, weight, gradient, exact=self.route == "exact", backward_override=self.backward_override)
 
 
 RECIPES: dict[str, type[Recipe]] = {
@@ -296,9 +299,11 @@ RECIPES: dict[str, type[Recipe]] = {
 _DEFAULTS = {name: cls() for name, cls in RECIPES.items()}
 
 
-def as_recipe(recipe: Recipe | str) -> Recipe:
-    """`recipe`, or the shared default recipe of that name."""
+def as_recipe(recipe: Recipe | str, runs: bool = True) -> Recipe:
+    """`recipe`, or the shared default recipe of that name. `runs` is false if it is given but switched off."""
     if isinstance(recipe, Recipe):
+        if runs and recipe.nvfp4():
+            raise NotImplementedError(f"te_norms cannot run NVFP4BlockScaling: choose one of {', '.join(RECIPES)}")
         return recipe
     if not isinstance(recipe, str):
         raise TypeError(f"recipe must be a te_norms.recipe object or its name, got {type(recipe)}")

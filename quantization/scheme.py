@@ -16,6 +16,7 @@ class Scheme(NamedTuple):
     fast_accumulation: tuple[bool, bool, bool] = (False, False, False)  # forward, input gradient, weight gradient
     delayed: bool = False
     exact: bool = False  # MXFP8 is never folded
+    backward_override: str | None = None  # the backward GEMMs run in high precision, on these operands
 
 
 class DelayedRule(NamedTuple):

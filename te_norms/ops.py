@@ -14,8 +14,9 @@ from te_norms.modules.fusible.activations import (
     SReLU,
     SwiGLU,
 )
-from te_norms.modules.fusible.basic import AddExtraInput, Bias, MakeExtraOutput
-from te_norms.modules.fusible.linear import Linear
+from te_norms.modules.fusible.basic import AddExtraInput, Bias, ConstantScale, Dropout, Identity, MakeExtraOutput, Reshape
+from te_norms.modules.fusible.l2_norm import L2Normalization
+from te_norms.modules.fusible.linear import BasicLinear, Linear
 from te_norms.modules.fusible.quantize import Quantize
 from te_norms.modules.fusible.sequential import Sequential
 from te_norms.modules.norm import LayerNorm, RMSNorm
@@ -27,8 +28,13 @@ __all__ = [
     "QGEGLU",
     "QGELU",
     "AddExtraInput",
+    "BasicLinear",
     "Bias",
     "ClampedSwiGLU",
+    "ConstantScale",
+    "Dropout",
+    "Identity",
+    "L2Normalization",
     "LayerNorm",
     "Linear",
     "MakeExtraOutput",
@@ -36,6 +42,7 @@ __all__ = [
     "RMSNorm",
     "ReGLU",
     "ReLU",
+    "Reshape",
     "SReGLU",
     "SReLU",
     "Sequential",

@@ -1,6 +1,7 @@
 """The recipes, under the names of `transformer_engine.common.recipe`."""
 
 from te_norms.quantization.formats import Format
+from te_norms.quantization.nvfp4 import NVFP4BlockScaling
 from te_norms.quantization.recipes import (
     DelayedScaling,
     Float8BlockScaling,
@@ -20,6 +21,7 @@ __all__ = [
     "Format",
     "MMParams",
     "MXFP8BlockScaling",
+    "NVFP4BlockScaling",
     "QParams",
     "Recipe",
 ]

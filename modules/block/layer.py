@@ -65,9 +65,9 @@ def layer_forward(plan: LayerPlan, layer: Layer, x: Outputs, rows: int, request:
     assert weight is not None
     saved = SavedLayer(
         tuple(layer.weight.shape),
-        x.for_backward() if gemms.needs.weight is not None and gemms.input_rebuild is None else None,
+        gemms.for_backward(x) if gemms.needs.weight is not None and gemms.input_rebuild is None else None,
         x.scale,
-        weight.for_backward() if gemms.needs.input and gemms.weight_rebuild is None else None,
+        gemms.for_backward(weight) if gemms.needs.input and gemms.weight_rebuild is None else None,
     )
     if plan.runs_again or gemms.weight_rebuild is not None:
         parts = layer.parts if plan.saves_parts and layer.parts else (layer.weight,)
@@ -104,7 +104,7 @@ def _input_gradient(
     gemms = plan.gemms
     if not gemms.needs.input:
         return None
-    weight = saved.weight or _cast_weight_again(saved, gemms.weight_rebuild).for_backward()  # type: ignore[arg-type]
+    weight = saved.weight or gemms.for_backward(_cast_weight_again(saved, gemms.weight_rebuild))  # type: ignore[arg-type]
     dx = input_gradient(gemms, gradient, weight, rows, *saved.weight_shape)
     if plan.sharding is not None:
         dx = column.reduce_input_gradient(plan.sharding, dx, input_shape)
@@ -129,7 +129,7 @@ def layer_backward(
     upstream, rebuilt = producer_backward(_input_gradient(plan, saved, gradient, rows, input_shape, request))
     dweight = None
     if plan.gemms.needs.weight is not None:
-        left, right = gradient.for_backward(), saved.input or rebuilt.for_backward()  # type: ignore[union-attr]
+        left, right = gradient.for_backward(), saved.input or plan.gemms.for_backward(rebuilt)  # type: ignore[arg-type]
         multiply = functools.partial(weight_gradient, plan.gemms, left, right, rows, *saved.weight_shape)
         dweight = multiply() if deliver is None else deliver(multiply, (left.data, right.data))
     return upstream, Layer(dweight, gradient.column_sums)

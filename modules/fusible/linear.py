@@ -1,4 +1,4 @@
-"""The `Linear` op."""
+"""The `Linear` and `BasicLinear` ops."""
 
 import functools
 import math
@@ -17,6 +17,7 @@ from te_norms.modules.block.plan import Structure
 from te_norms.modules.block.tensors import Inputs
 from te_norms.modules.fusible.activations import ActivationOp
 from te_norms.modules.fusible.basic import Bias
+from te_norms.modules.fusible.l2_norm import L2Normalization
 from te_norms.modules.parameters import Device
 from te_norms.modules.state_dict import KEY
 from te_norms.norms.types import NormOptions
@@ -36,7 +37,112 @@ def _rename(state_dict: dict[str, Any], prefix: str, old: str, new: str) -> None
         state_dict[prefix + new] = state_dict.pop(prefix + old)
 
 
-class Linear(FP8Module):
+def _norm_in_block(norm: Any, x: Tensor) -> tuple[Structure, Tensor | None, Tensor | None]:
+    """The structure of a block that starts with the op `norm`, and that norm's weight and bias."""
+    if isinstance(norm, L2Normalization):
+        weight, eps = norm._as_rms_norm(x)
+        return Structure(NormOptions(False, eps, 0.0)), weight, None
+    if x.shape[-1:] != norm.normalized_shape:
+        raise ValueError(f"the input has shape {tuple(x.shape)}, and the norm is over {norm.normalized_shape}")
+    check_eps(norm.eps)
+    options = NormOptions(norm._centered, float(norm.eps), float(norm.zero_centered_gamma))
+    return Structure(options, sm_margin=norm._sm_margin), norm.weight, norm.bias
+
+
+class LinearOp(FP8Module):
+    """What `Linear` and `BasicLinear` share. A `later_bias` is that of a `Bias` op, which the GEMM then adds."""
+
+    weight: Any
+    bias: Any
+
+    def __init__(self, in_features: int, out_features: int, rng_state_tracker_function: Callable[[], Any] | None) -> None:
+        super().__init__()
+        check_size("in_features", in_features)
+        check_size("out_features", out_features)
+        self.in_features, self.out_features = in_features, out_features
+        self.rng_state_tracker_function = rng_state_tracker_function
+
+    @property
+    def accumulate_into_main_grad(self) -> bool:
+        return self.fuse_wgrad_accumulation
+
+    @accumulate_into_main_grad.setter
+    def accumulate_into_main_grad(self, value: bool) -> None:
+        self.fuse_wgrad_accumulation = value
+
+    def reset_parameters(self) -> None:
+        uniform = functools.partial(nn.init.kaiming_uniform_, a=math.sqrt(5))
+        parameters.reset_layer(self.weight, self.bias, uniform, self.rng_state_tracker_function)
+
+    def _weights(self) -> tuple[Tensor | None, ...]:
+        return (self.weight,)
+
+    def _layers(self, later_bias: Tensor | None) -> tuple[Layer]:
+        return (Layer(self.weight, self.bias if later_bias is None else later_bias),)
+
+    def forward(self, input: Tensor | QuantizedTensor) -> Tensor:
+        return self._alone(input, None)
+
+    def _alone(self, input: Tensor | QuantizedTensor, later_bias: Tensor | None) -> Tensor:
+        x, quantized = (input._anchor, input) if isinstance(input, QuantizedTensor) else (input, None)
+        return self._run(Inputs(x, self._layers(later_bias)), quantized=quantized).output
+
+    def _behind_norm(
+        self, norm: Any, x: Tensor, residual: Tensor | None, return_input: bool, later_bias: Tensor | None
+    ) -> tuple[Tensor, Any]:
+        """The output and the residual stream, as `LayerNormLinear` computes them."""
+        check_input(x)
+        structure, weight, bias = _norm_in_block(norm, x)
+        inputs = Inputs(x, self._layers(later_bias), residual, weight, bias)
+        results = self._run(inputs, return_input=return_input, structure=structure)
+        return results.output, results.stream
+
+    def _behind_activation(self, op: ActivationOp, x: Tensor, bias: Tensor | None, later_bias: Tensor | None) -> Tensor:
+        """The output, with the activation's kernel casting this layer's input."""
+        weight, act = self.weight, ACTIVATIONS[op._name]
+        order = self._input_order(weight.device, weight.requires_grad)
+        if order.spec is None:
+            return self._alone(op.forward(x, bias=bias), later_bias)
+        check_input(x)
+        check_activation_arguments(act.gated, op._name, x, None, bias)
+        if x.shape[-1] != weight.shape[1] * (1 + act.gated) or x.device != weight.device:
+            raise ValueError(
+                f"{op._name!r} of an input of shape {tuple(x.shape)} on {x.device} cannot feed "
+                f"a weight of shape {tuple(weight.shape)} on {weight.device}"
+            )
+        dtype = compute_dtype(x)
+        rounding = dtype if order.scaling is None else torch.float32  # as in `LayerNormMLP`
+        results = activate(x, None, bias, op._name, tuple(op._arguments().items()), order, dtype, rounding, False)
+        return self._alone(order.deliver(results), later_bias)
+
+
+class BasicLinear(LinearOp):
+    """`x @ weight.T`. The arguments are those of `Linear`."""
+
+    bias = None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        rng_state_tracker_function: Callable[[], Any] | None = None,
+        accumulate_into_main_grad: bool = False,
+        **unsupported: object,
+    ) -> None:
+        refuse_unless_default("BasicLinear", unsupported, _UNSUPPORTED | {"userbuffers_options": None})
+        super().__init__(in_features, out_features, rng_state_tracker_function)
+        parameters.add_parameter(self, "weight", (out_features, in_features), parameters.factory(device, dtype))
+        self._start(1, accumulate_into_main_grad)
+        self.reset_parameters()
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}"
+
+
+class Linear(LinearOp):
     """`x @ weight.T + bias`, with all three GEMMs in FP8 under a recipe.
 
     The parameters live in `basic_ops`, so that their paths are the keys of Transformer Engine's checkpoints.
@@ -55,12 +161,9 @@ class Linear(FP8Module):
         accumulate_into_main_grad: bool = False,
         **unsupported: object,
     ) -> None:
-        super().__init__()
         refuse_unless_default("Linear", unsupported, _UNSUPPORTED)
-        check_size("in_features", in_features)
-        check_size("out_features", out_features)
-        self.in_features, self.out_features, self.use_bias = in_features, out_features, bias
-        self.rng_state_tracker_function = rng_state_tracker_function
+        super().__init__(in_features, out_features, rng_state_tracker_function)
+        self.use_bias = bias
         where = parameters.factory(device, dtype)
         self.basic_ops: Any = nn.ModuleList([nn.Module(), *([Bias(out_features, **where)] if bias else [])])
         parameters.add_parameter(self.basic_ops[0], "weight", (out_features, in_features), where)
@@ -75,14 +178,6 @@ class Linear(FP8Module):
     def bias(self) -> Tensor | None:
         return self.basic_ops._modules["1"].bias if self.use_bias else None
 
-    @property
-    def accumulate_into_main_grad(self) -> bool:
-        return self.fuse_wgrad_accumulation
-
-    @accumulate_into_main_grad.setter
-    def accumulate_into_main_grad(self, value: bool) -> None:
-        self.fuse_wgrad_accumulation = value
-
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "bias" and not self.use_bias:
             raise ValueError("this Linear was made with bias=False")
@@ -90,46 +185,6 @@ class Linear(FP8Module):
             setattr(self.basic_ops[int(name == "bias")], name, value)
         else:
             super().__setattr__(name, value)
-
-    def reset_parameters(self) -> None:
-        uniform = functools.partial(nn.init.kaiming_uniform_, a=math.sqrt(5))
-        parameters.reset_layer(self.weight, self.bias, uniform, self.rng_state_tracker_function)
-
-    def _weights(self) -> tuple[Tensor | None, ...]:
-        return (self.weight,)
-
-    def forward(self, input: Tensor | QuantizedTensor) -> Tensor:
-        x, quantized = (input._anchor, input) if isinstance(input, QuantizedTensor) else (input, None)
-        return self._run(Inputs(x, (Layer(self.weight, self.bias),)), quantized=quantized).output
-
-    def _behind_norm(self, norm: Any, x: Tensor, residual: Tensor | None, return_input: bool) -> tuple[Tensor, Any]:
-        """The output and the residual stream, as `LayerNormLinear` computes them."""
-        check_input(x)
-        if x.shape[-1:] != norm.normalized_shape:
-            raise ValueError(f"the input has shape {tuple(x.shape)}, and the norm is over {norm.normalized_shape}")
-        check_eps(norm.eps)
-        options = NormOptions(norm._centered, float(norm.eps), float(norm.zero_centered_gamma))
-        inputs = Inputs(x, (Layer(self.weight, self.bias),), residual, norm.weight, norm.bias)
-        results = self._run(inputs, return_input=return_input, structure=Structure(options, sm_margin=norm._sm_margin))
-        return results.output, results.stream
-
-    def _behind_activation(self, op: ActivationOp, x: Tensor, bias: Tensor | None) -> Tensor:
-        """The output, with the activation's kernel casting this layer's input."""
-        weight, act = self.weight, ACTIVATIONS[op._name]
-        order = self._input_order(weight.device, weight.requires_grad)
-        if order.spec is None:
-            return self.forward(op.forward(x, bias=bias))
-        check_input(x)
-        check_activation_arguments(act.gated, op._name, x, None, bias)
-        if x.shape[-1] != weight.shape[1] * (1 + act.gated) or x.device != weight.device:
-            raise ValueError(
-                f"{op._name!r} of an input of shape {tuple(x.shape)} on {x.device} cannot feed "
-                f"a weight of shape {tuple(weight.shape)} on {weight.device}"
-            )
-        dtype = compute_dtype(x)
-        rounding = dtype if order.scaling is None else torch.float32  # as in `LayerNormMLP`
-        results = activate(x, None, bias, op._name, tuple(op._arguments().items()), order, dtype, rounding, False)
-        return self.forward(order.deliver(results))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -67,7 +67,7 @@ class Quantize(FP8Module):
         x = input._anchor if isinstance(input, QuantizedTensor) else input
         check_input(x)
         scheme = self._scheme()
-        if scheme is not None and self.quantize_backward:
+        if scheme is not None and self.quantize_backward and scheme.backward_override is None:
             x = _round_gradient(x, scheme)
         if isinstance(input, QuantizedTensor):
             return QuantizedTensor(input._spec, x, input._parts, input._has_dense)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from te_norms.modules.fusible.basic import AddExtraInput
-from te_norms.modules.fusible.patterns import groups_of, letter_of, run_group
+from te_norms.modules.fusible.patterns import does_nothing, groups_of, letter_of, run_group
 from te_norms.quantization.tensor import QuantizedTensor
 from te_norms.runtime.checks import check_float_tensor, refuse_unless_default
 
@@ -28,13 +28,16 @@ class Sequential(nn.Sequential):
     def __mul__(self, count: int) -> "Sequential":
         return Sequential(*super().__mul__(count))
 
-    def _word(self) -> str:
-        return "".join([letter_of(op) for op in self._modules.values()])
+    def _spelled(self) -> tuple[list[str], list[Any], str]:
+        """The keys of the ops that run, those ops, and their word."""
+        keys = [key for key, op in self._modules.items() if not does_nothing(op)]
+        ops = [self._modules[key] for key in keys]
+        return keys, ops, "".join([letter_of(op) for op in ops])
 
     def forward(self, input: Tensor | QuantizedTensor, *extra_inputs: Tensor, **unsupported: object) -> Any:
         """Takes an extra input for each `AddExtraInput`. Returns the output, then one for each `MakeExtraOutput`."""
         refuse_unless_default("Sequential", unsupported, {"op_kwargs": None})
-        ops, word = list(self._modules.values()), self._word()
+        _, ops, word = self._spelled()
         needed = sum([isinstance(op, AddExtraInput) for op in ops])
         if len(extra_inputs) != needed:
             raise ValueError(f"expected {needed} extra inputs, one for each AddExtraInput, got {len(extra_inputs)}")
@@ -47,6 +50,7 @@ class Sequential(nn.Sequential):
         return (x, *outputs) if outputs else x
 
     def extra_repr(self) -> str:
-        names = [f"{type(op).__name__}[{key}]" for key, op in self._modules.items()]
-        groups = [names[start:end] for _, start, end in groups_of(self._word())]
+        keys, ops, word = self._spelled()
+        names = [f"{type(op).__name__}[{key}]" for key, op in zip(keys, ops, strict=True)]
+        groups = [names[start:end] for _, start, end in groups_of(word)]
         return "\n".join("fused: " + " + ".join(group) for group in groups if len(group) > 1)

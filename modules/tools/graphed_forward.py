@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -76,7 +77,8 @@ class Capture(nn.Module):
         self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], settings: Settings | None
     ) -> None:
         super().__init__()
-        self.module, self.settings, self._eager = module, settings, module.forward
+        self.module, self.settings = module, settings
+        self._eager: Any = module.forward._eager if isinstance(module.forward, GraphedForward) else module.forward
         call = _call_tree(args, kwargs)
         self.arguments, self.samples = Skeleton(call), tensors_in(call)
 
@@ -115,6 +117,23 @@ class GraphedForward:
         self._runs = 0
         self._inner_updates = [hook for child in self._module.children() for hook in update_hooks(child)]
 
+    @property
+    def is_reset(self) -> bool:
+        return not self._captures
+
+    def reset(self) -> None:
+        """Frees the graphs and their buffers. The module cannot be called until it is graphed again."""
+        if self.is_reset:
+            return
+        self._captures = ()
+        for member in self._members:
+            member._weight_cache.clear()
+        gc.collect()  # torch keeps its graphs in reference cycles
+
+    def _check_not_reset(self) -> None:
+        if self.is_reset:
+            raise RuntimeError(f"this graphed {type(self._module).__name__} has been reset: graph it again to use it")
+
     def _recipes_under(self, settings: Settings | None) -> list[tuple[Any, ...]]:
         return [_meaning(settings or module._bound) for module in self._members]
 
@@ -139,10 +158,12 @@ class GraphedForward:
             raise RuntimeError(f"the weights have changed since the last call with {MICROBATCH}=True")
 
     def _check_is_latest(self, run: int, _gradients: Any) -> None:
+        self._check_not_reset()
         if run != self._runs:
             raise RuntimeError("a graphed module keeps the activations of one forward, and has run another since")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_not_reset()
         if self._module.training != self._training:
             with _entered(enclosing_settings() or self._settings):
                 return self._eager(*args, **kwargs)

@@ -1,6 +1,7 @@
 """`make_graphed_callables`: PyTorch's, with recipes, keyword arguments and a warm-up that leaves no trace."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -63,7 +64,7 @@ def _settings_for(enabled: bool | None, options: dict[str, Any]) -> Settings | N
 def _check(module: Any, arguments: Any) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(f"only an nn.Module can be graphed, got {type(module).__name__}")
-    if isinstance(module.forward, GraphedForward):
+    if isinstance(module.forward, GraphedForward) and not module.forward.is_reset:
         raise ValueError(f"this {type(module).__name__} is graphed already")
     if any(member._deferred is not None for member in fp8_modules(module)):
         raise NotImplementedError("delay_wgrad_compute=True cannot be graphed")
@@ -118,6 +119,10 @@ def _capture(captures: Sequence[Capture], warmups: int, allow_unused_input: bool
     torch.cuda.make_graphed_callables(tuple(captures), samples, warmups, allow_unused_input or fused, pool)
 
 
+def _reset(module: Any) -> None:
+    module.forward.reset()
+
+
 def make_graphed_callables(
     modules: nn.Module | tuple[nn.Module, ...],
     sample_args: tuple[Any, ...],
@@ -139,6 +144,8 @@ def make_graphed_callables(
     Give several modules in the order in which they run. Without `enabled` or `recipe`, each is captured under the
     recipe that it would run with now. `cache_quantized_params` captures both values of `is_first_microbatch`, which
     each call must then give by keyword. The keywords' older `fp8_` names are accepted.
+
+    `module.reset()` frees its graphs. A module that has a `reset` of its own keeps it: call `module.forward.reset()`.
     """
     options = {"enabled": enabled, "calibrating": calibrating, "recipe": recipe}
     options |= {"amax_reduction_group": amax_reduction_group, "cache_quantized_params": cache_quantized_params}
@@ -161,4 +168,6 @@ def make_graphed_callables(
             _capture(captures, 0 if index else num_warmup_iters, allow_unused_input, pool)
     for module, captures_of_module in zip(group, zip(*sets, strict=True), strict=True):
         module.forward = GraphedForward(captures_of_module, clone_param_grads_on_return)
+        if not hasattr(module, "reset"):
+            vars(module)["reset"] = functools.partial(_reset, module)
     return modules

@@ -50,3 +50,20 @@ def is_mxfp8_available(return_reason: bool = False) -> Answer:
 
 def is_nvfp4_available(return_reason: bool = False) -> Answer:
     return (False, "te_norms has no NVFP4 recipe") if return_reason else False
+
+
+def get_device_compute_capability() -> tuple[int, int]:
+    """Of the current GPU."""
+    if not torch.cuda.is_available():
+        raise RuntimeError("get_device_compute_capability needs a GPU, and torch finds none")
+    return torch.cuda.get_device_capability()
+
+
+def is_bf16_available(return_reason: bool = False) -> Answer:
+    """Whether the current GPU has bf16 units."""
+    reason = ""
+    if not torch.cuda.is_available():
+        reason = "there is no GPU"
+    elif (capability := get_device_compute_capability()) < (8, 0):
+        reason = "bf16 needs compute capability 8.0 or more, and the GPU has {}.{}".format(*capability)
+    return (not reason, reason) if return_reason else not reason

@@ -42,6 +42,12 @@ class LinearPlan(NamedTuple):
     dgrad: Product | None
     wgrad: Product | None
 
+    def for_backward(self, operand: Outputs) -> Matrix:
+        """What a backward GEMM reads of the input or the weight. One in high precision decodes the forward's FP8."""
+        if self.dgrad is None and self.wgrad is None and operand.data is not None:
+            return Matrix(operand.data, operand.scale_inv)
+        return operand.for_backward()
+
 
 def operand_specs(scheme: Scheme, device: Capabilities) -> tuple[Spec, Spec, Spec]:
     """The formats in which the input, the weight and the gradient reach the GEMMs of `device`."""
@@ -69,6 +75,16 @@ def _requests(
     return request._replace(keep_scale=spec.block == TENSOR), rebuild
 
 
+def _overridden_requests(
+    spec: Spec, dtype: torch.dtype, original: Request | None, needed: bool, rebuilt: bool
+) -> tuple[Request, Request | None]:
+    """`_requests` for a backward in high precision, which reads the `original` operand, or else the forward's FP8."""
+    request = Request(dtype, False, spec, True, False, padding_for(spec))
+    if not needed or original is not None:
+        return request, original if needed else None
+    return (request._replace(keep_scale=spec.block == TENSOR), request) if rebuilt else (request, None)
+
+
 def plan_linear(
     scheme: Scheme | None,
     device: Capabilities,
@@ -84,20 +100,27 @@ def plan_linear(
     """`unset` says which delayed scales may lack history. The input and the gradient are rounded to their dtypes before
     they are cast; the weight is cast as it is. `input_spec` is that of an input that is already quantized."""
     needs_weight = needs.weight is not None
+    dense_gradient = Request(dtype, needs.input or needs_weight, sum_dtype=needs.bias)
     if scheme is None:
         x_request, x_rebuild = _requests(None, dtype, False, needs_weight, rebuild_input)
         w_request, w_rebuild = _requests(None, dtype, False, needs.input, rebuild_weight)
-        gradient = Request(dtype, needs.input or needs_weight, sum_dtype=needs.bias)
-        return LinearPlan(dtype, needs, x_request, w_request, gradient, x_rebuild, w_rebuild, None, None, None)
+        return LinearPlan(dtype, needs, x_request, w_request, dense_gradient, x_rebuild, w_rebuild, None, None, None)
 
     x, weight, grad = operand_specs(scheme, device)
     x = input_spec or x
+    fast_fprop, fast_dgrad, fast_wgrad = scheme.fast_accumulation
+    fprop = plan_product(x, weight, dtype, device, fast_fprop, scheme.exact)
+    if scheme.backward_override is not None:
+        original = Request(dtype, True) if scheme.backward_override == "high_precision" else None
+        x_original = original if input_spec is None else None  # an input that came in FP8 has none
+        x_request, x_rebuild = _overridden_requests(x, input_dtype, x_original, needs_weight, rebuild_input)
+        w_request, w_rebuild = _overridden_requests(weight, torch.float32, original, needs.input, rebuild_weight)
+        return LinearPlan(dtype, needs, x_request, w_request, dense_gradient, x_rebuild, w_rebuild, fprop, None, None)
+
     x_request, x_rebuild = _requests(x, input_dtype, unset.input, needs_weight, rebuild_input)
     w_request, w_rebuild = _requests(weight, torch.float32, unset.weight, needs.input, rebuild_weight)
     gradient = Request(gradient_dtype, False, grad, needs.input, needs_weight, padding_for(grad), needs.bias)
     gradient = gradient._replace(scale_may_be_unset=unset.gradient, ends_step=True)
-    fast_fprop, fast_dgrad, fast_wgrad = scheme.fast_accumulation
-    fprop = plan_product(x, weight, dtype, device, fast_fprop, scheme.exact)
     dgrad = plan_product(grad, weight, dtype, device, fast_dgrad, scheme.exact) if needs.input else None
     wgrad = plan_product(grad, x, needs.weight, device, fast_wgrad, scheme.exact) if needs.weight else None
     return LinearPlan(dtype, needs, x_request, w_request, gradient, x_rebuild, w_rebuild, fprop, dgrad, wgrad)
@@ -118,13 +141,19 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return torch.nn.functional.linear(as_matrix(x), weight, None if bias is None else bias.to(weight.dtype))
 
 
-def _times_weight(gradient: Tensor, weight: Tensor) -> Tensor:
+def _values(plan: LinearPlan, request: Request, operand: Matrix) -> Tensor:
+    """An operand of a backward GEMM in high precision. If it has to be decoded, it keeps its padding."""
+    return operand.data if operand.scale_inv is None else decoded(request._replace(dtype=plan.dtype), operand)
+
+
+def _times_weight(gradient: Tensor, weight: Tensor, inputs: int) -> Tensor:
     with autocast_disabled():
-        return torch.mm(as_matrix(gradient), weight)
+        return torch.mm(as_matrix(gradient), weight[: gradient.shape[-1], :inputs])
 
 
-def _times_input(gradient: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
-    left, right = as_matrix(gradient).T, as_matrix(x)
+def _times_input(gradient: Tensor, x: Tensor, inputs: int, dtype: torch.dtype) -> Tensor:
+    left = as_matrix(gradient).T
+    right = as_matrix(x)[: left.shape[1], :inputs]
     with autocast_disabled():
         if left.is_cuda and dtype == torch.float32 != left.dtype and left.numel():
             return torch.mm(left, right, out_dtype=torch.float32)
@@ -145,7 +174,8 @@ def input_gradient(
     plan: LinearPlan, gradient: Outputs, weight: Matrix, tokens: int, outputs: int, inputs: int
 ) -> Tensor:
     if plan.dgrad is None:
-        return from_torch((tokens, inputs), plan.dtype, _times_weight, gradient.dense, weight.data)
+        values = _values(plan, plan.weight, weight)
+        return from_torch((tokens, inputs), plan.dtype, _times_weight, gradient.dense, values, inputs)
     count_product(tokens, inputs, outputs)
     return fp8_matmul(plan.dgrad, gradient.data, gradient.scale_inv, *weight, None, tokens, inputs)
 
@@ -154,7 +184,8 @@ def weight_gradient(plan: LinearPlan, gradient: Matrix, x: Matrix, tokens: int, 
     dtype = plan.needs.weight
     assert dtype is not None
     if plan.wgrad is None:
-        return from_torch((outputs, inputs), dtype, _times_input, gradient.data, x.data, dtype)
+        values = _values(plan, plan.input, x)
+        return from_torch((outputs, inputs), dtype, _times_input, gradient.data, values, inputs, dtype)
     count_product(outputs, inputs, tokens)
     return fp8_matmul(plan.wgrad, *gradient, *x, None, outputs, inputs)
 

@@ -88,9 +88,11 @@ def check_size(name: str, size: int) -> None:
 
 
 def refuse_unless_default(owner: str, given: dict[str, object], defaults: dict[str, object]) -> None:
-    """For Transformer Engine arguments that have no counterpart here."""
+    """For Transformer Engine arguments that have no counterpart here. A function in `defaults` checks a value."""
     for name, value in given.items():
         if name not in defaults:
             raise TypeError(f"{owner} got an unexpected keyword argument {name!r}")
-        if value != defaults[name]:
+        if callable(check := defaults[name]):
+            check(name, value)
+        elif value != defaults[name]:
             raise NotImplementedError(f"{owner} does not support {name}={value!r}; leave it at {defaults[name]!r}")
