@@ -14,7 +14,15 @@ from te_norms.modules.fusible.activations import (
     SReLU,
     SwiGLU,
 )
-from te_norms.modules.fusible.basic import AddExtraInput, Bias, ConstantScale, Dropout, Identity, MakeExtraOutput, Reshape
+from te_norms.modules.fusible.basic import (
+    AddExtraInput,
+    Bias,
+    ConstantScale,
+    Dropout,
+    Identity,
+    MakeExtraOutput,
+    Reshape,
+)
 from te_norms.modules.fusible.l2_norm import L2Normalization
 from te_norms.modules.fusible.linear import BasicLinear, Linear
 from te_norms.modules.fusible.quantize import Quantize

@@ -15,7 +15,7 @@ from te_norms.runtime.options import constants
 
 
 class L2Normalization(Op):
-    """`x * rsqrt(sum(x²) + eps)` over the last dimension, in the dtype of `x`. The keywords of `forward` are RMSNorm's."""
+    """`x * rsqrt(sum(x²) + eps)` over the last dimension, in the dtype of `x`. It runs as an RMSNorm."""
 
     def __init__(
         self, *, eps: float = 1e-6, seq_length: int | None = None, micro_batch_size: int | None = None

@@ -55,7 +55,9 @@ class LinearOp(FP8Module):
     weight: Any
     bias: Any
 
-    def __init__(self, in_features: int, out_features: int, rng_state_tracker_function: Callable[[], Any] | None) -> None:
+    def __init__(
+        self, in_features: int, out_features: int, rng_state_tracker_function: Callable[[], Any] | None
+    ) -> None:
         super().__init__()
         check_size("in_features", in_features)
         check_size("out_features", out_features)

@@ -6,16 +6,19 @@ from torch import Tensor
 from te_norms.gemm.flops import count_product
 from te_norms.gemm.matmul import fp8_matmul
 from te_norms.gemm.routes import plan_product
+from te_norms.quantization.parts import matrix_shape
 from te_norms.quantization.spec import Spec
 from te_norms.quantization.tensor import QuantizedTensor
 from te_norms.runtime.checks import check_companion, check_dtype, check_same_device
 from te_norms.runtime.device import capabilities
 from te_norms.runtime.ops import graph_entry
-from te_norms.runtime.shapes import as_matrix
+from te_norms.runtime.shapes import as_matrix, reshaped
 from te_norms.runtime.transforms import refuse_transforms
 
-_Operand = tuple[Spec, Tensor, Tensor]
-_NO_GRADIENT = "scaled_matmul has no gradient: train through te_norms.Linear, or detach its operands"
+_Operand = tuple[Spec, Tensor, Tensor]  # the data may be padded
+_NO_GRADIENT = (
+    "scaled_matmul has no gradient: train through te_norms.Linear or an autograd Function, or detach its operands"
+)
 
 
 class _NoGradient(torch.autograd.Function):
@@ -32,12 +35,22 @@ class _NoGradient(torch.autograd.Function):
 
 
 @graph_entry
-def _multiply(a: _Operand, b: _Operand, bias: Tensor | None, out_dtype: torch.dtype, fast: bool, exact: bool) -> Tensor:
+def _multiply(
+    a: _Operand,
+    b: _Operand,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast: bool,
+    exact: bool,
+    like_a: Tensor,
+    like_b: Tensor,
+) -> Tensor:
+    (rows, depth), cols = matrix_shape(like_a.shape), like_b.shape[0]
     product = plan_product(a[0], b[0], out_dtype, capabilities(a[1].device), fast, exact)
     if fast and product.route not in ("tensor", "row", "folded", "decoded"):
         raise ValueError(f"fast_accumulation is not available for {product.route} scales")
-    count_product(a[1].shape[0], *b[1].shape)
-    return fp8_matmul(product, a[1], a[2], b[1], b[2], bias, a[1].shape[0], b[1].shape[0])
+    count_product(rows, cols, depth)
+    return fp8_matmul(product, a[1], a[2], b[1], b[2], bias, rows, cols)
 
 
 def _operand(name: str, q: QuantizedTensor) -> _Operand:
@@ -73,7 +86,11 @@ def scaled_matmul(
     needs_gradient = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (a, b, bias))
     if needs_gradient and torch.compiler.is_compiling():
         raise RuntimeError(_NO_GRADIENT)  # now, since compiling traces the backward too
-    out = _multiply(left, right, None if bias is None else bias.detach(), out_dtype, fast_accumulation, exact)
+    constant_bias = None if bias is None else bias.detach()
+    out = _multiply(left, right, constant_bias, out_dtype, fast_accumulation, exact, a._anchor, b._anchor)
     if needs_gradient:
         out = _NoGradient.apply(out, a._anchor, b._anchor, bias)
-    return out.view(*a.shape[:-1], b.shape[0])
+    shape = *a.shape[:-1], b.shape[0]
+    return (
+        out.view(shape) if needs_gradient else reshaped(out, shape)
+    )  # a Function may return it, to be changed in place

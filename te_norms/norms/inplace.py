@@ -11,8 +11,8 @@ from te_norms.norms.stage import check_norm_arguments, check_weight_offset, norm
 from te_norms.norms.types import NormOptions, NormResult
 from te_norms.quantization.order import Order
 from te_norms.quantization.outputs import Outputs, Request, allocate
+from te_norms.quantization.parts import Parts
 from te_norms.quantization.quantizers import Quantizer, order_for
-from te_norms.quantization.tensor import Parts
 from te_norms.runtime.checks import check_float_tensor, check_input
 from te_norms.runtime.internals import dispatch_mode_count
 from te_norms.runtime.ops import graph_entry

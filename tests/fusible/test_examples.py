@@ -9,6 +9,7 @@ PRINTS = {
     "functional_ops.py": "gradient of gamma: torch.bfloat16 (256,)",
     "serving.py": "scales: (16, 1)\nrelative error: 0.04",
     "fusible_ops.py": "the loss fell: True",
+    "custom_layer.py": "the loss fell tenfold: True",
 }
 
 

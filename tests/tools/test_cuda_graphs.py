@@ -181,3 +181,14 @@ def test_torchs_own_graphed_callables_update_delayed_scales():
     record = train(model, recipe="delayed", steps=range(4))
     amaxes = [batch(step, model)[0].abs().max() for step in (1, 2)]
     assert_same(record[-1]["_extra_state"][0, -2:], torch.stack(amaxes).detach())
+
+
+def test_reset_frees_the_graphs_memory():
+    model, twin = twins(Block(GPU), "current")
+    x = batch(0, model, tokens=4096)[0]
+    te.make_graphed_callables(model, (x,))
+    held = torch.cuda.memory_allocated()
+    model.reset()
+    assert torch.cuda.memory_allocated() <= held - 3 * x.nbytes  # the static input, output and output gradient
+    te.make_graphed_callables(model, (batch(0, model)[0],))
+    assert_same(train(model), train(twin))

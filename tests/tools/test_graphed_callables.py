@@ -1,5 +1,7 @@
 """All of `make_graphed_callables` but the capture, which a stand-in replaces so that these run on the CPU."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -140,3 +142,27 @@ def test_bad_arguments(options, error, message):
     model = linear("cpu")
     with pytest.raises(error, match=message):
         te.make_graphed_callables(model, (batch(0, model)[0],), **options)
+
+
+def test_reset_frees_the_graphs_until_the_next_capture(on_cpu):
+    model, twin = twins(linear("cpu"), "current")
+    x, dy = batch(0, model)
+    te.make_graphed_callables(model, (x,))
+    pending = model(x)
+    model.reset()
+    for late in (lambda: model(x), lambda: pending.backward(dy)):
+        with pytest.raises(RuntimeError, match="has been reset"):
+            late()
+    te.make_graphed_callables(model, (x,))
+    assert_same(train(model), train(twin))
+    capture = weakref.ref(model.forward._captures[0])
+    model.reset()
+    model.reset()
+    assert capture() is None
+
+
+def test_a_module_keeps_its_own_reset(on_cpu):
+    model = linear("cpu")
+    model.reset = lambda: "its own"
+    te.make_graphed_callables(model, (batch(0, model)[0],))
+    assert model.reset() == "its own"

@@ -1,0 +1,40 @@
+"""Has PEFT wrap our `Linear` and `LayerNormLinear`. Its only registry of layer types belongs to a single config."""
+
+import copy
+import functools
+from typing import Any
+
+from te_norms.modules.linear import LayerNormLinear, Linear
+from te_norms.runtime.imports import when_imported
+
+_TARGETS = (Linear, LayerNormLinear)
+
+
+def _config_for(target: Any, config: Any) -> Any:
+    """For one of our modules, a copy that registers our layer, unless the caller has registered another."""
+    base = target.get_base_layer() if hasattr(target, "get_base_layer") else target
+    if not isinstance(base, _TARGETS) or isinstance(base, tuple(config._custom_modules or ())):
+        return config
+    from te_norms.modules.tools.lora import LoraLinear, check_config
+
+    check_config(base, config)
+    config = copy.copy(config)
+    config._custom_modules = {type(base): LoraLinear}
+    return config
+
+
+def _extend_dispatch(module: Any) -> None:
+    create = module.LoraModel._create_new_module
+
+    @functools.wraps(create)
+    def create_new_module(lora_config: Any, adapter_name: str, target: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("parameter_name") is None:  # `target_parameters` has a wrapper of its own
+            lora_config = _config_for(target, lora_config)
+        return create(lora_config, adapter_name, target, *args, **kwargs)
+
+    module.LoraModel._create_new_module = staticmethod(create_new_module)
+
+
+@functools.cache
+def accept_lora_targets() -> None:
+    when_imported("peft.tuners.lora.model", _extend_dispatch)
