@@ -37,7 +37,7 @@ def split_index(index: Any, dimensions: int) -> tuple[tuple[Any, ...], slice]:
     if spare < 0 or len(gaps) > 1:
         raise IndexError(f"too many indices for a QuantizedTensor of {dimensions} dimensions")
     gap = gaps[0] if gaps else len(items)
-    *leading, last = *items[:gap], *[slice(None)] * spare, *items[gap + 1 :]
+    *leading, last = items[:gap] + [slice(None)] * spare + items[gap + 1 :]
     if not isinstance(last, slice):
         raise IndexError("the last dimension of a QuantizedTensor stays last, and takes only a slice: dequantize first")
     return tuple(leading), last

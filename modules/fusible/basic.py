@@ -60,7 +60,7 @@ class ConstantScale(Op):
         super().__init__()
         if not isinstance(scale, numbers.Real) or not math.isfinite(scale):
             raise ValueError(f"scale must be a finite number, got {scale!r}")
-        self.scale = scale
+        self.scale: float = scale
 
     def forward(self, input: Tensor | QuantizedTensor) -> Tensor:
         x = dense(input)
@@ -78,7 +78,7 @@ class Dropout(Op):
         super().__init__()
         if not isinstance(p, numbers.Real) or not 0 <= p <= 1:
             raise ValueError(f"p must be a number between 0 and 1, got {p!r}")
-        self.dropout_probability = p
+        self.dropout_probability: float = p
 
     def forward(self, input: Tensor | QuantizedTensor) -> Tensor:
         x = dense(input)
