@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from te_norms.modules.attention.sequences import Extent, Sequences, check_mask, packed, padded_by_lengths, padded_by_mask
+from te_norms.modules.attention.sequences import (
+    Extent,
+    Sequences,
+    check_mask,
+    packed,
+    padded_by_lengths,
+    padded_by_mask,
+)
 from te_norms.runtime.checks import check_choice, check_device, check_float_tensor, check_on_device, check_same_device
 from te_norms.runtime.notices import warn_of_argument
 

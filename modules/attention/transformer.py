@@ -216,7 +216,9 @@ class TransformerLayer(ShardedByChildren):
         refuse_cache("TransformerLayer", inference_params)
         is_decoder, returns_pair = self.layer_type == "decoder", residual is not None or return_residual
         if is_decoder != (encoder_output is not None):
-            raise ValueError(f"layer_type={self.layer_type!r} {'needs an' if is_decoder else 'takes no'} encoder_output")
+            raise ValueError(
+                f"layer_type={self.layer_type!r} {'needs an' if is_decoder else 'takes no'} encoder_output"
+            )
         if returns_pair and self.output_layernorm:
             raise ValueError("residual and return_residual cannot be combined with output_layernorm=True")
         x = hidden_states
@@ -248,7 +250,8 @@ class TransformerLayer(ShardedByChildren):
             if is_decoder:
                 branch, stream = self._branch(
                     self.inter_attention, branch, stream, encoder_output=encoder_output,
-                    attention_mask=enc_dec_attn_mask, window_size=given_or(enc_dec_window_size, self.enc_dec_window_size),
+                    attention_mask=enc_dec_attn_mask,
+                    window_size=given_or(enc_dec_window_size, self.enc_dec_window_size),
                     attn_mask_type=given_or(enc_dec_attn_mask_type, self.enc_dec_attn_mask_type),
                     bottom_right_diagonal=given_or(enc_dec_bottom_right_diagonal, self.enc_dec_bottom_right_diagonal),
                     cu_seqlens_kv=cu_seqlens_kv, cu_seqlens_kv_padded=cu_seqlens_kv_padded, max_seqlen_kv=max_seqlen_kv,

@@ -3,6 +3,7 @@
 It prints the kernels' names. Triton lets one target's FP8 conversions leak into the next, so each needs a process.
 """
 
+import itertools
 import re
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from te_norms.runtime.device import assume_capabilities, target_capabilities
 from te_norms.runtime.launch import Launch
 
 E4M3, E5M2 = te.DType.kFloat8E4M3, te.DType.kFloat8E5M2
+ATTENTIONS = {"qk_norm_type": "LayerNorm", "rotary_pos_interleaved": True}, {}
 
 
 class AbsentDriver:
@@ -86,6 +88,10 @@ def run_every_family(recipes, tokens):
             y, h = mlp(x, residual=x)
         (y + h).sum().backward()
         te.update_scales(mlp)
+    for recipe, options in zip(recipes, itertools.cycle(ATTENTIONS)):
+        attention = te.MultiheadAttention(256, 2, attention_dropout=0.0, params_dtype=x.dtype, device="cpu", **options)
+        with te.autocast(recipe=recipe):
+            attention(x[:, None], rotary_pos_emb=torch.zeros(tokens, 1, 1, 128)).sum().backward()
     te.Float8CurrentScalingQuantizer(E5M2)(x).dequantize()
     te.activation(x, "gelu_exact", quantizer=te.MXFP8Quantizer(E4M3))
     te.rms_norm(x, quantizer=te.Float8BlockQuantizer(E4M3, block_scaling_dim=1, columnwise=False))

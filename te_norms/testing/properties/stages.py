@@ -42,7 +42,7 @@ def linear_plan(setup: str) -> LinearPlan:
     return plan_linear(scheme, device, BF16, needs, GemmSlots(unset, unset, unset), fused, fused, True, False)
 
 
-def _slot(trial: Trial, setup: str) -> Delayed:
+def slot_for(trial: Trial, setup: str) -> Delayed:
     return Delayed.drawn(trial, "first step" in setup) if setup.startswith("delayed") else Delayed()
 
 
@@ -57,12 +57,12 @@ def cast_stage_equals_oracle(trial: Trial, setup: str, geometry: Geometry) -> No
     plan, shape = linear_plan(setup), trial.shape(geometry)
     # Of the weight's requests, only that for square blocks is not a gradient's without its column sums.
     for name, request in [("gradient", plan.gradient)] + [("weight", plan.weight)] * (setup == "blockwise"):
-        x, slot = trial.tensor(name, shape, BF16, 2.0**100), _slot(trial, setup)
+        x, slot = trial.tensor(name, shape, BF16, 2.0**100), slot_for(trial, setup)
         assert_outputs(cast(request, x, slot.scale, slot.amax), x, request, slot, f"the {name}'s ")
 
 
 def norm_stage_equals_oracle(trial: Trial, setup: str, centered: bool, adds: bool, geometry: Geometry) -> None:
-    plan, slot = linear_plan(setup), _slot(trial, setup)
+    plan, slot = linear_plan(setup), slot_for(trial, setup)
     assert plan.input_rebuild is not None
     call = NormCall(trial, centered, "weight bias", Stream(added=adds), BF16, BF16, geometry)
     options = NormOptions(centered, call.eps)
@@ -93,10 +93,10 @@ def activation_stage_equals_oracle(trial: Trial, setup: str, name: str, geometry
     dy, dense = trial.tensor("dy", shape, BF16, 2.0**10), Request(plan.input.dtype, dense=True)
     plain = activation_backward(act, dense, dense, dy, x, None, None, None, None, None)
 
-    slot = _slot(trial, setup)
+    slot = slot_for(trial, setup)
     out = activation_forward(act, plan.input, x, None, None, slot.scale, slot.amax)
     assert_outputs(out, plain.rebuilt.dense, plan.input, slot)
-    slot = _slot(trial, setup)
+    slot = slot_for(trial, setup)
     grads = activation_backward(
         act, plan.gradient, plan.input_rebuild, dy, x, None, None, out.scale, slot.scale, slot.amax
     )
