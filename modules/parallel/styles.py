@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from te_norms.modules.base import FP8Module
+from te_norms.modules.attention.multihead import MultiheadAttention
 from te_norms.modules.linear import LayerNormLinear, Linear
 from te_norms.modules.mlp import LayerNormMLP
 from te_norms.modules.parallel.boundary import Boundary
@@ -53,7 +53,7 @@ class _MeshBoundary(Boundary):
 
 
 class _Style(ParallelStyle):
-    _takes: ClassVar[tuple[type[FP8Module], ...]]
+    _takes: ClassVar[tuple[type[nn.Module], ...]]
     _column: ClassVar[bool]
     _row: ClassVar[bool]
 
@@ -70,7 +70,7 @@ class _Style(ParallelStyle):
         """The dimension along which each parameter is sharded. The others are replicated."""
         raise NotImplementedError
 
-    def _check(self, module: Any, mesh: DeviceMesh) -> None:
+    def _check_kind(self, module: Any, mesh: DeviceMesh) -> None:
         style = type(self).__name__
         if not isinstance(module, self._takes):
             takes = " or ".join(f"te_norms.{cls.__name__}" for cls in self._takes)
@@ -79,27 +79,35 @@ class _Style(ParallelStyle):
             raise ValueError(f'{style} needs a mesh of one dimension, such as mesh["tp"], got {mesh}')
         if module.tp_size > 1 or any(isinstance(parameter, DTensor) for parameter in module.parameters()):
             raise ValueError(f"{style} needs a module that is not sharded yet: apply it once, before fully_shard")
+
+    def _check(self, module: Any, mesh: DeviceMesh) -> None:
+        self._check_kind(module, mesh)
         if module.fuse_wgrad_accumulation or module._deferred is not None:
             raise NotImplementedError(
-                f"{style} does not support fuse_wgrad_accumulation or delay_wgrad_compute: build with tp_group instead"
+                f"{type(self).__name__} does not support fuse_wgrad_accumulation or delay_wgrad_compute: "
+                "build with tp_group instead"
             )
+        dims = self._sharded_dims(module)
+        for name, parameter in module.named_parameters(recurse=False):
+            if name in dims:
+                share_of(f"dimension {dims[name]} of {name}", parameter.shape[dims[name]], mesh.size())
+
+    def _distribute(self, module: nn.Module, dims: dict[str, int], mesh: DeviceMesh) -> None:
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            placement = Shard(dims[name]) if name in dims else Replicate()
+            shard = distribute_tensor(parameter.detach(), mesh, [placement], src_data_rank=self.src_data_rank)
+            module.register_parameter(name, nn.Parameter(shard, parameter.requires_grad))
+
+    def _join(self, module: Any, mesh: DeviceMesh, gated: bool) -> None:
+        group, size, rank = mesh.get_group().group_name, mesh.size(), mesh.get_local_rank()
+        sharding = Sharding(group, size, rank, self._column, self._row, self.sequence_dim, gated and size > 1)
+        vars(module).update(tp_size=size, sequence_parallel=self.sequence_dim is not None)
+        module._parallel = _MeshBoundary(sharding, mesh, self.use_local_output)
 
     def _apply(self, module: Any, device_mesh: DeviceMesh) -> nn.Module:
         self._check(module, device_mesh)
-        size, dims = device_mesh.size(), self._sharded_dims(module)
-        whole = dict(module.named_parameters(recurse=False))
-        for name, parameter in whole.items():
-            if name in dims:
-                share_of(f"dimension {dims[name]} of {name}", parameter.shape[dims[name]], size)
-
-        for name, parameter in whole.items():
-            placement = Shard(dims[name]) if name in dims else Replicate()
-            shard = distribute_tensor(parameter.detach(), device_mesh, [placement], src_data_rank=self.src_data_rank)
-            module.register_parameter(name, nn.Parameter(shard, parameter.requires_grad))
-        group, rank = device_mesh.get_group().group_name, device_mesh.get_local_rank()
-        sharding = Sharding(group, size, rank, self._column, self._row, self.sequence_dim, module._gated and size > 1)
-        vars(module).update(tp_size=size, sequence_parallel=self.sequence_dim is not None)
-        module._parallel = _MeshBoundary(sharding, device_mesh, self.use_local_output)
+        self._distribute(module, self._sharded_dims(module), device_mesh)
+        self._join(module, device_mesh, module._gated)
         module._scaling.move(module._device())
         return module
 
@@ -149,3 +157,39 @@ class MLPParallel(_Style):
 
     def _sharded_dims(self, module: Any) -> dict[str, int]:
         return {"fc1_weight": 0, "fc1_bias": 0, "fc2_weight": 1}
+
+
+class AttentionParallel(_Style):
+    """Shards the heads of a `MultiheadAttention`. Its results are plain tensors.
+
+    Args:
+        sequence_dim: the input and the output are sharded along this dimension, rather than replicated.
+    """
+
+    _takes, _column, _row = (MultiheadAttention,), True, False
+
+    def __init__(self, *, sequence_dim: int | None = None) -> None:
+        super().__init__(sequence_dim=sequence_dim)
+
+    def _apply(self, module: Any, device_mesh: DeviceMesh) -> nn.Module:
+        self._check_kind(module, device_mesh)
+        share_of("num_gqa_groups", module.num_gqa_groups, device_mesh.size())
+        joined = getattr(module, "key_value" if module.attention_type == "cross" else module._first_name())
+        columns = [getattr(module, module._first_name())] + [joined] * (module.attention_type == "cross")
+        styles: list[tuple[_Style, Any]] = [(ColwiseParallel(sequence_dim=self.sequence_dim), each) for each in columns]
+        styles.append((RowwiseParallel(sequence_dim=self.sequence_dim), module.proj))
+        for style, projection in styles:
+            style._check(projection, device_mesh)
+        if len(joined.weight_names) == 1 and not module.qkv_weight_interleaved:
+            raise NotImplementedError(
+                "a slice of a fused weight holds whole groups of heads only with qkv_weight_interleaved=True"
+            )
+
+        for style, projection in styles:
+            style.src_data_rank = self.src_data_rank
+            style._apply(projection, device_mesh)
+        for norm in filter(None, (module.q_norm, module.k_norm)):
+            self._distribute(norm, {}, device_mesh)
+        self._distribute(module.core_attention, {"softmax_offset": 0}, device_mesh)
+        self._join(module.core_attention, device_mesh, False)
+        return module

@@ -22,6 +22,9 @@ from te_norms.cli.train.ranks import Ranks
 
 SETTINGS_FILE = "settings.json"
 UNFINISHED = "unfinished"
+# What the format calls the parts of a layer.
+_SAVED_NAMES = {".self_attention.layernorm_qkv.": ".qkv.", ".self_attention.proj.": ".projection.", ".layernorm_mlp.": ".mlp."}
+_OWN_NAMES = {saved: own for own, saved in _SAVED_NAMES.items()}
 
 
 @contextlib.contextmanager
@@ -128,10 +131,24 @@ class Checkpoints(NamedTuple):
         state = _state(model, optimizer, torch.zeros(length, device=self.ranks.device))
         with _explained(f"cannot read the checkpoint {path}"):
             dcp.load(state, checkpoint_id=path)
+            state = _renamed(state, _OWN_NAMES)
             model.load_state_dict(state["model"])
             set_optimizer_state_dict(model, optimizer, state["optimizer"])
         return state["losses"][:step]
 
 
+def _renamed(state: Any, names: dict[str, str]) -> Any:
+    """Parameters are named in keys, and in the optimizer's lists."""
+    if isinstance(state, dict):
+        return {_renamed(key, names): _renamed(value, names) for key, value in state.items()}
+    if isinstance(state, list):
+        return [_renamed(item, names) for item in state]
+    if isinstance(state, str):
+        for old, new in names.items():
+            state = state.replace(old, new)
+    return state
+
+
 def _state(model: nn.Module, optimizer: torch.optim.Optimizer, losses: Tensor) -> dict[str, Any]:
-    return {"model": model.state_dict(), "optimizer": get_optimizer_state_dict(model, optimizer), "losses": losses}
+    state = {"model": model.state_dict(), "optimizer": get_optimizer_state_dict(model, optimizer), "losses": losses}
+    return _renamed(state, _SAVED_NAMES)
