@@ -35,6 +35,8 @@ class QuantizedTensor:
     if the quantizer left it out. `dtype` is the high-precision dtype that the data stands for. No method rounds again.
     """
 
+    __iter__ = None  # Python would loop over `__getitem__`, and end quietly at an index that it refuses
+
     def __init__(self, spec: Spec, anchor: Tensor, parts: Parts, has_dense: bool = False) -> None:
         self._spec, self._anchor, self._parts, self._has_dense = spec, anchor, parts, has_dense
 

@@ -135,6 +135,8 @@ def test_an_index_gives_those_values_or_is_refused(kind, default_device):
     for index in ((0, 0, 0), (..., None), (..., [0]), (0, 0, 0, 0), 2):
         with pytest.raises(IndexError):
             q[index]
+    with pytest.raises(TypeError, match="not iterable"):
+        list(q)
 
 
 def test_kernels_read_parts_and_transposes(kernel_device):
