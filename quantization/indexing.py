@@ -43,12 +43,21 @@ def split_index(index: Any, dimensions: int) -> tuple[tuple[Any, ...], slice]:
     return tuple(leading), last
 
 
+def _first_position(shape: Sequence[int], index: tuple[Any, ...]) -> int:
+    """The view's `storage_offset`, which Dynamo cannot trace."""
+    start = 0
+    for size, item in zip(shape, [item for item in index if item is not None], strict=True):
+        first = (item.start or 0) if isinstance(item, slice) else item
+        start = start * size + (max(first + size, 0) if first < 0 else first)
+    return start
+
+
 def positions(shape: Sequence[int], index: tuple[Any, ...], device: torch.device) -> Choice:
     """Of the elements that `index` takes from a packed tensor of `shape`."""
     if all(isinstance(item, _BASIC) and not isinstance(item, bool) for item in index):
         view = torch.empty(shape, device="meta")[index]
         if view.is_contiguous():
-            start = int(view.storage_offset()) if view.numel() else 0
+            start = _first_position(shape, index) if view.numel() else 0
             return slice(start, start + view.numel())
     return torch.arange(math.prod(shape), device=device).view(shape)[index].flatten()
 

@@ -14,8 +14,9 @@ from te_norms import QuantizedTensor
 from te_norms.gemm.routes import padding_for
 from te_norms.quantization.order import Order, quantize_to
 from tests.support.ops import E4M3, QUANTIZERS, assert_near, assert_same_bytes, leaf
-from tests.support.training import assert_same
+from tests.support.training import assert_same, compiled
 
+BY_ROW = te.Float8RowwiseQuantizer(E4M3)
 each_block = pytest.mark.parametrize("kind", ["current", "rowwise", "1x128", "128x128", "mxfp8"])
 
 
@@ -100,7 +101,7 @@ def test_an_empty_batch_has_a_weight_gradient_of_zeros(kind, default_device):
     assert QuantizedTensor.from_state_dict(x.state_dict())[1:].dequantize().shape == (2, 0, 48)
 
 
-BOUNDS = st.sampled_from([None, 0, 1, 32, 128, -1, 500])
+BOUNDS = st.sampled_from([None, 0, 1, 32, 128, -1, -500, 500])
 SLICES = st.builds(slice, BOUNDS, BOUNDS, st.sampled_from([None, None, None, 2]))
 LEADING = st.one_of(SLICES, st.integers(-2, 1), st.lists(st.integers(-2, 1), min_size=2, max_size=2))
 
@@ -164,6 +165,17 @@ def test_gradients_pass_through_every_method(default_device):
     assert kept.to(x) is kept
     with pytest.raises(TypeError, match="dtype must be float32"):
         kept.to(E4M3)
+
+
+def test_the_methods_compile(default_device):
+    def run(x):
+        q = BY_ROW(x)
+        q = QuantizedTensor.from_data(q.data, q.scale_inv, block="row", source=x)
+        return q[-1, 2:].to(torch.bfloat16).dequantize()
+
+    x = leaf(2, 6, 16, device=default_device)
+    ours, theirs = compiled(run, default_device, inductor=False)(x), run(x)
+    assert_same(*((y, torch.autograd.grad(y.sum(), x)) for y in (ours, theirs)))
 
 
 def test_a_linear_takes_what_was_built_and_indexed(default_device):
