@@ -3,7 +3,6 @@
 import torch
 
 import te_norms as te
-from te_norms.quantization.saving import prepare_for_saving, restore_from_func_ctx
 
 
 class FP8Linear(torch.autograd.Function):
@@ -12,13 +11,13 @@ class FP8Linear(torch.autograd.Function):
         quantize_input, quantize_weight, ctx.quantize_gradient = quantizers
         x8, weight8 = quantize_input(x), quantize_weight(weight)
         # Backward reads only the transposes, so only those are saved.
-        tensors, ctx.tensor_objects = prepare_for_saving(x8.T.without_transpose(), weight8.T.without_transpose())
+        tensors, ctx.tensor_objects = te.prepare_for_saving(x8.T.without_transpose(), weight8.T.without_transpose())
         ctx.save_for_backward(*tensors)
         return te.scaled_matmul(x8, weight8, bias=bias)
 
     @staticmethod
     def backward(ctx, dy):
-        x8_t, weight8_t = restore_from_func_ctx(ctx)
+        x8_t, weight8_t = te.restore_from_func_ctx(ctx)
         dy8 = ctx.quantize_gradient(dy)
         dx = te.scaled_matmul(dy8, weight8_t)  # dy @ weight
         dweight = te.scaled_matmul(dy8.T, x8_t, out_dtype=weight8_t.dtype)  # dy.T @ x

@@ -6,6 +6,8 @@ from types import ModuleType
 from te_norms import compat, ops, recipe
 from te_norms.activations.functional import activation
 from te_norms.gemm.availability import (
+    get_device_compute_capability,
+    is_bf16_available,
     is_fp8_available,
     is_fp8_block_scaling_available,
     is_mxfp8_available,
@@ -24,6 +26,7 @@ from te_norms.modules.norm import LayerNorm, RMSNorm
 from te_norms.modules.poly_norm import PolyNorm
 from te_norms.modules.tools.comparison import compare
 from te_norms.modules.tools.graphs import make_graphed_callables
+from te_norms.modules.tools.lora_dispatch import accept_lora_targets
 from te_norms.modules.tools.monitoring import monitor
 from te_norms.modules.tools.recompute import checkpoint
 from te_norms.norms.functional import layer_norm, rms_norm
@@ -31,6 +34,7 @@ from te_norms.norms.inplace import fused_add_rms_norm_
 from te_norms.norms.poly.functional import poly_norm
 from te_norms.quantization.autocast import autocast, fp8_autocast
 from te_norms.quantization.formats import DType
+from te_norms.quantization.model_init import fp8_model_init, quantized_model_init
 from te_norms.quantization.quantizers import (
     Float8BlockQuantizer,
     Float8CurrentScalingQuantizer,
@@ -41,6 +45,7 @@ from te_norms.quantization.quantizers import (
 )
 from te_norms.quantization.recipes import get_default_recipe
 from te_norms.quantization.reference import swizzle as swizzle_scales
+from te_norms.quantization.saving import prepare_for_saving, restore_from_func_ctx, restore_from_saved
 from te_norms.quantization.tensor import QuantizedTensor
 from te_norms.rope.functional import apply_rotary_pos_emb
 from te_norms.runtime.device import use_backend
@@ -77,8 +82,11 @@ __all__ = [
     "compat",
     "convert",
     "fp8_autocast",
+    "fp8_model_init",
     "fused_add_rms_norm_",
     "get_default_recipe",
+    "get_device_compute_capability",
+    "is_bf16_available",
     "is_fp8_available",
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
@@ -89,7 +97,11 @@ __all__ = [
     "monitor",
     "ops",
     "poly_norm",
+    "prepare_for_saving",
+    "quantized_model_init",
     "recipe",
+    "restore_from_func_ctx",
+    "restore_from_saved",
     "revert",
     "rms_norm",
     "scaled_matmul",
@@ -101,6 +113,7 @@ __all__ = [
 ]
 
 register_moved_modules()
+accept_lora_targets()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -55,9 +55,7 @@ def _window(mask_type: str, window_size: Sequence[int] | None) -> tuple[int, int
         warn_of_argument(f"the right side of window_size is taken to be 0, since the mask type is {mask_type!r}")
         return left, 0
     if not causal and left == UNLIMITED and right == 0:
-        warn_of_argument(
-            f"window_size=(-1, 0) is taken to be (-1, -1), since {mask_type!r} is not causal"
-        )
+        warn_of_argument(f"window_size=(-1, 0) is taken to be (-1, -1), since {mask_type!r} is not causal")
         return UNLIMITED, UNLIMITED
     return left, right
 

@@ -121,12 +121,13 @@ def plain_llama(model, tokens):
 
     h = model.embedding(tokens)
     for block in model.blocks:
-        qkv = norm(h, block.qkv.layer_norm_weight) @ block.qkv.weight.T
+        attention, mlp = block.self_attention, block.layernorm_mlp
+        qkv = norm(h, attention.layernorm_qkv.layer_norm_weight) @ attention.layernorm_qkv.weight.T
         q, k, v = (part.unflatten(-1, (SIZE.heads, -1)).transpose(1, 2) for part in qkv.chunk(3, -1))
         attended = F.scaled_dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
-        h = h + attended.transpose(1, 2).flatten(2) @ block.projection.weight.T
-        gate, up = (norm(h, block.mlp.layer_norm_weight) @ block.mlp.fc1_weight.T).chunk(2, -1)
-        h = h + (F.silu(gate) * up) @ block.mlp.fc2_weight.T
+        h = h + attended.transpose(1, 2).flatten(2) @ attention.proj.weight.T
+        gate, up = (norm(h, mlp.layer_norm_weight) @ mlp.fc1_weight.T).chunk(2, -1)
+        h = h + (F.silu(gate) * up) @ mlp.fc2_weight.T
     return model.head(norm(h, model.norm.weight))
 
 

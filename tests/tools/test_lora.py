@@ -10,12 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import te_norms as te
-from te_norms.modules.tools.lora_dispatch import accept_lora_targets
 from te_norms.runtime.imports import when_imported
 from tests.support.ops import assert_near, leaf
 from tests.support.training import assert_same, compiled
 
-accept_lora_targets()
 SPLIT = {"parameters_split": {"query": 16, "key": 8}}
 
 

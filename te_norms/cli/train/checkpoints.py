@@ -23,7 +23,11 @@ from te_norms.cli.train.ranks import Ranks
 SETTINGS_FILE = "settings.json"
 UNFINISHED = "unfinished"
 # What the format calls the parts of a layer.
-_SAVED_NAMES = {".self_attention.layernorm_qkv.": ".qkv.", ".self_attention.proj.": ".projection.", ".layernorm_mlp.": ".mlp."}
+_SAVED_NAMES = {
+    ".self_attention.layernorm_qkv.": ".qkv.",
+    ".self_attention.proj.": ".projection.",
+    ".layernorm_mlp.": ".mlp.",
+}
 _OWN_NAMES = {saved: own for own, saved in _SAVED_NAMES.items()}
 
 
