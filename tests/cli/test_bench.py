@@ -103,6 +103,11 @@ def test_module_table_has_every_recipe_and_a_profile(tmp_path):
     assert sum(kernel["launches"] for kernel in profile["kernels"] if kernel["kernel"] == "aten::mm") == 6
 
 
+def test_the_layer_case_has_a_bf16_baseline(tmp_path):
+    status, data = run_tiny(tmp_path, "modules", cases=("llama1b-layer",), recipes=("current",), shrink=64)
+    assert (status, errors_in(data), set(rows_of(data, "modules")["llama1b-layer"])) == (0, [], {OURS, "ours current"})
+
+
 def test_the_ragged_case_changes_its_token_count_on_every_step(tmp_path):
     counts = list(itertools.islice(modules.token_counts(8192), 200))
     assert sum(counts) == 200 * 8192 and len(set(counts)) > 150

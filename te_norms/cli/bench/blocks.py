@@ -59,7 +59,7 @@ class _AfterAdd(nn.Module):
         return self.module(h), h
 
 
-def _package(library: str) -> Any:
+def package_of(library: str) -> Any:
     if library == OURS:
         return te_norms
     import transformer_engine.pytorch
@@ -69,7 +69,7 @@ def _package(library: str) -> Any:
 
 def linear(library: str, inputs: int, outputs: int, bias: bool, device: torch.device) -> nn.Module:
     if library in (OURS, "te"):
-        return _package(library).Linear(inputs, outputs, bias=bias, params_dtype=DTYPE, device=device)
+        return package_of(library).Linear(inputs, outputs, bias=bias, params_dtype=DTYPE, device=device)
     layer = nn.Linear(inputs, outputs, bias, device, DTYPE)
     nn.init.normal_(layer.weight, std=0.023)  # as in the other two, since a GEMM's speed depends on its data
     return layer
@@ -79,7 +79,7 @@ def block(entrant: Entrant, shape: Shape, device: torch.device) -> nn.Module:
     """A module that is called as `y, h = module(x, residual=residual)`."""
     if entrant.library not in (OURS, "te"):
         return _PlainBlock(shape, device)
-    package = _package(entrant.library)
+    package = package_of(entrant.library)
     normalization = "LayerNorm" if shape.gpt else "RMSNorm"
     options = {"bias": shape.gpt, "normalization": normalization, "params_dtype": DTYPE, "device": device}
     if entrant.variant == SAVES_FP8:
@@ -96,6 +96,8 @@ def enable_fp8(entrant: Entrant, model: nn.Module, bind: bool = False) -> Contex
 
     te_norms runs under `autocast`, as Transformer Engine must, unless it is compiled or `bind` is set.
     """
+    if entrant.recipe is None:
+        return contextlib.nullcontext
     if entrant.library == "torchao":
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
@@ -104,7 +106,7 @@ def enable_fp8(entrant: Entrant, model: nn.Module, bind: bool = False) -> Contex
     elif entrant.library == "te":
         from transformer_engine.common import recipe
 
-        return partial(_package("te").autocast, recipe=getattr(recipe, RECIPES[str(entrant.recipe)].__name__)())
+        return partial(package_of("te").autocast, recipe=getattr(recipe, RECIPES[str(entrant.recipe)].__name__)())
     elif entrant.library == OURS and not (bind or entrant.compiled):
         return partial(te_norms.autocast, recipe=entrant.recipe)
     elif entrant.library == OURS:

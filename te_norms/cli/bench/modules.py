@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from te_norms.cli.bench import layers
 from te_norms.cli.bench.blocks import SAVES_FP8, Shape, block, enable_fp8
-from te_norms.cli.bench.plan import DTYPE, OURS, Entrant, Row, Settings, Work, compiled, runnable
+from te_norms.cli.bench.plan import DTYPE, OURS, POWER_BOUND_SECONDS, Entrant, Row, Settings, Work, compiled, runnable
 from te_norms.quantization.formats import E4M3, E5M2
 from te_norms.quantization.spec import Spec
 from te_norms.runtime.device import capabilities
@@ -25,8 +26,7 @@ CASES = {
     "gpt2m-mlp-graphed": (8192, Shape(1024, 4096, "gelu", gpt=True)),
 }
 RAGGED, _RAGGED_LAYERS = "gpt2m-ragged", 24
-NAMES = (*CASES, RAGGED)
-POWER_BOUND_SECONDS = 0.2  # a round this long spans the swings of the power limiter, which move the clock by a tenth
+NAMES = (*CASES, RAGGED, *layers.CASES)
 GEMMS_ALONE = Entrant("ceiling", variant="(the FP8 GEMMs alone)")
 
 
@@ -75,8 +75,8 @@ def token_counts(mean: int) -> Iterator[int]:
         yield from (mean + change, mean - change)
 
 
-def _build_stack(tokens: int, varies: bool, shape: Shape, layers: int, settings: Settings, entrant: Entrant) -> Work:
-    stack = nn.ModuleList(block(entrant, shape, settings.device) for _ in range(layers))
+def _build_stack(tokens: int, varies: bool, shape: Shape, depth: int, settings: Settings, entrant: Entrant) -> Work:
+    stack = nn.ModuleList(block(entrant, shape, settings.device) for _ in range(depth))
     context, parameters = enable_fp8(entrant, stack), tuple(stack.parameters())
     buffers = settings.random(4, tokens + tokens // 4, shape.hidden)
     counts = token_counts(tokens) if varies else itertools.repeat(tokens)
@@ -96,11 +96,11 @@ def _ragged_rows(settings: Settings) -> Iterator[Row]:
     """A stack of gpt2m-mlp blocks: at a fixed token count, and then at another on every step."""
     tokens, shape = _sized("gpt2m-mlp", settings)
     recipes = settings.recipes_or(("delayed", "current"))
-    layers = _RAGGED_LAYERS if settings.shrink == 1 else settings.layers
+    depth = _RAGGED_LAYERS if settings.shrink == 1 else settings.layers
     for label, varies in ((f"{RAGGED}, fixed", False), (RAGGED, True)):
         libraries = (OURS,) if varies else (OURS, "te")  # TE's backward refuses a count that is no multiple of 16
         entrants = [Entrant("torch"), *(Entrant(library, recipe) for recipe in recipes for library in libraries)]
-        build = partial(_build_stack, tokens, varies, shape, layers, settings)
+        build = partial(_build_stack, tokens, varies, shape, depth, settings)
         yield Row(label, (tokens, *shape[:2]), runnable(settings, entrants), build, round_seconds=0.6, profiled=False)
 
 
@@ -130,3 +130,4 @@ def rows(settings: Settings) -> Iterator[Row]:
             yield Row(name, (tokens, *shape[:2]), entrants, build, graphed, seconds, profiled=not graphed)
     if RAGGED in (settings.cases or NAMES):
         yield from _ragged_rows(settings)
+    yield from layers.rows(settings)

@@ -13,6 +13,7 @@ from te_norms.runtime.device import capabilities
 OURS = "ours"
 DTYPE = torch.bfloat16
 EPS = 1e-5
+POWER_BOUND_SECONDS = 0.2  # a round this long spans the swings of the power limiter, which move the clock by a tenth
 WIDTHS = (128, 768, 1024, 2048, 2880, 3584, 4096, 5120, 7168, 8192, 12288, 16384)
 
 Call = Callable[[], Any]

@@ -1,0 +1,64 @@
+"""Checks of a sharded `TransformerLayer`. Each runs on every rank."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import parallelize_module
+
+import te_norms as te
+from te_norms.parallel import AttentionParallel, MLPParallel
+from tests.attention import mixes
+from tests.parallel.common import randomized, share, whole
+from tests.parallel.te_arguments import _shard_of
+
+INPUTS = mixes.drawn_inputs()
+
+
+def _compare(world, name, alone, split, dim, gradient_of, right_part=lambda gradient, _: gradient, wrap=lambda f: f):
+    x, dy, call = mixes.call_for(te, name, INPUTS, "cpu", torch.float32)
+    expected, own = mixes.results_of(alone, x, dy, call), share(world, dim)
+    x = own(x).detach().requires_grad_()
+    if "encoder_output" in call:
+        call["encoder_output"] = own(call["encoder_output"]).detach().requires_grad_()
+    y = wrap(split)(x, **call)
+    y.backward(own(dy))
+    actual, wanted = {"y": y.detach(), "x": x.grad}, {"y": own(expected["y"]), "x": own(expected["x"])}
+    for key, parameter in split.named_parameters():
+        actual[key], wanted[key] = gradient_of(parameter), right_part(expected[key], parameter)
+    errors = mixes.errors(actual, wanted)
+    assert max(errors.values()) < 5e-6, (name, dim, errors)
+
+
+def te_arguments_match_one_process(world):
+    for name in ("llama", "interleaved", "bert", "bloom", "sinks", "decoder", "packed"):
+        for dim in (None, 0):
+            alone = randomized(mixes.build(te, name, "cpu"))
+            split = mixes.build(te, name, "cpu", tp_size=world.size, set_parallel_mode=True, sequence_parallel=dim == 0)
+            split.set_tensor_parallel_group(dist.group.WORLD)
+            for source, parameter in zip(alone.parameters(), split.parameters(), strict=True):
+                parameter.data.copy_(_shard_of(world, source, parameter))
+            _compare(world, name, alone, split, dim, lambda p: p.grad, lambda g, p: _shard_of(world, g, p))
+
+
+def styles_match_one_process(world):
+    for name, dim in (("llama", 1), ("interleaved", None), ("sinks", 0), ("decoder", 0), ("bert", 1), ("bloom", None)):
+        alone = randomized(mixes.build(te, name, "cpu"))
+        plan = {"*_attention": AttentionParallel(sequence_dim=dim), "layernorm_mlp": MLPParallel(sequence_dim=dim)}
+        split = parallelize_module(copy.deepcopy(alone), world.mesh, plan)
+        compiled = lambda layer: torch.compile(layer, fullgraph=True, backend="aot_eager")  # noqa: E731
+        wrap = {"wrap": compiled} if name == "interleaved" else {}
+        _compare(world, name, alone, split, dim, lambda parameter: whole(parameter.grad), **wrap)
+    with pytest.raises(NotImplementedError, match="qkv_weight_interleaved"):
+        parallelize_module(mixes.build(te, "qwen3", "cpu"), world.mesh, {"self_attention": AttentionParallel()})
+
+
+def fsdp_matches_one_process(world):
+    for apart in (False, True):
+        alone = randomized(mixes.build(te, "interleaved", "cpu"))
+        split = copy.deepcopy(alone)
+        for module in (split.self_attention.layernorm_qkv, split.self_attention.q_norm) * apart + (split,):
+            fully_shard(module, mesh=world.mesh)
+        _compare(world, "interleaved", alone, split, 1, lambda parameter: whole(parameter.grad) * world.size)
