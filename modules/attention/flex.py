@@ -37,6 +37,7 @@ def _flex(
 
     blocks = create_block_mask(is_visible, query.shape[0], None, query.shape[2], key.shape[2], device=query.device)
     out, aux = flex_attention(query, key, value, changed, blocks, scale, True, return_aux=AuxRequest(lse=True))
+    assert aux.lse is not None
     return out.transpose(1, 2), aux.lse.transpose(1, 2)
 
 

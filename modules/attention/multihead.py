@@ -56,6 +56,8 @@ class MultiheadAttention(ShardedByChildren):
         set_parallel_mode: shards the heads over `tp_group`.
     """
 
+    key_value: Any
+
     def __init__(
         self,
         hidden_size: int,

@@ -24,6 +24,7 @@ from te_norms.runtime.checks import check_eps
 from te_norms.runtime.internals import is_unobserved
 
 QK_NORMS: dict[str, Any] = {"L2Normalization": L2Normalization, "RMSNorm": RMSNorm, "LayerNorm": LayerNorm}
+Layout = tuple[int, int, int, int, int]  # the first fields of `Heads`
 
 
 class Stream(NamedTuple):
@@ -78,7 +79,7 @@ def _norm_kind(norm: Any) -> tuple[str, float, float, bool, bool] | None:
     return name, float(norm.eps), float(norm.zero_centered_gamma), norm.weight is not None, norm.bias is not None
 
 
-def _as_stage(transform: Transform, layout: tuple[int, ...]) -> tuple[Heads, HeadTensors] | None:
+def _as_stage(transform: Transform, layout: Layout) -> tuple[Heads, HeadTensors] | None:
     """The stage that does all of `transform`, if one can."""
     (query_norm, key_norm), (angles, key_angles) = transform.norms, transform.angles
     if angles is not key_angles or (angles is not None and angles.requires_grad):
@@ -125,9 +126,9 @@ def _as_block(projection: Any, stream: Stream, heads: Heads, tensors: HeadTensor
 
 
 def project(
-    projection: nn.Module, stream: Stream, layout: tuple[int, ...], transform: Transform, returns_norm_output: bool
+    projection: nn.Module, stream: Stream, layout: Layout, transform: Transform, returns_norm_output: bool
 ) -> Results:
-    """`layout` has the first five fields of `Heads`. The result's `output` is the queries."""
+    """The result's `output` is the queries."""
     stage = _as_stage(transform, layout)
     heads, tensors = (Heads(*layout), HeadTensors()) if stage is None else stage
     is_plain = type(projection) is Linear or type(projection) is LayerNormLinear

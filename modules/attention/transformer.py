@@ -115,7 +115,7 @@ class TransformerLayer(ShardedByChildren):
 
         norm: dict[str, Any] = {"zero_centered_gamma": zero_centered_gamma, "params_dtype": params_dtype}
         norm["device"] = device
-        common = dict(
+        common: dict[str, Any] = dict(
             norm, init_method=init_method, output_layer_init_method=output_layer_init_method, bias=bias,
             normalization=normalization, return_layernorm_output=skips_from_norms, tp_group=tp_group, tp_size=tp_size,
             set_parallel_mode=set_parallel_mode, sequence_parallel=sequence_parallel, seq_length=seq_length,

@@ -27,7 +27,7 @@ class Inputs(NamedTuple):
         """Those that can have a gradient, as autograd takes and returns them."""
         flat = self.x, self.residual, self.norm_weight, self.norm_bias, *(self.heads or NO_HEADS).parameters()
         for layer in self.layers:
-            flat += layer.weight, layer.bias  # type: ignore[assignment]
+            flat += layer.weight, layer.bias
         return flat
 
     @classmethod

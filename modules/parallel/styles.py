@@ -77,7 +77,9 @@ class _Style(ParallelStyle):
             raise TypeError(f"te_norms.parallel.{style} takes {takes}, got {type(module)}")
         if mesh.ndim != 1:
             raise ValueError(f'{style} needs a mesh of one dimension, such as mesh["tp"], got {mesh}')
-        if module.tp_size > 1 or any(isinstance(parameter, DTensor) for parameter in module.parameters()):
+        if getattr(module, "tp_size", 1) > 1 or any(
+            isinstance(parameter, DTensor) for parameter in module.parameters()
+        ):
             raise ValueError(f"{style} needs a module that is not sharded yet: apply it once, before fully_shard")
 
     def _check(self, module: Any, mesh: DeviceMesh) -> None:

@@ -54,5 +54,5 @@ def head_gradients(
     weights = tensors.query_weight, tensors.key_weight
     for weight in weights:
         check_saved("a QK-norm's weight", weight, (heads.width,), device)
-    grads = _zeros_if_unused(heads, grads)
-    return heads_backward(heads, request, dtypes, *grads, x, *weights, tensors.cos, tensors.sin, *slot)
+    dquery, dkey, dvalue = _zeros_if_unused(heads, grads)
+    return heads_backward(heads, request, dtypes, dquery, dkey, dvalue, x, *weights, tensors.cos, tensors.sin, *slot)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch import Tensor
 
 from te_norms.quantization.outputs import Request
+from te_norms.quantization.slots import Slot
 from te_norms.rope.dispatch import heads_backward
 from te_norms.rope.functional import split_heads
 from te_norms.rope.types import Heads, HeadTensors
@@ -95,7 +96,7 @@ def _columns(heads: Heads, kind: int) -> Tensor:
 
 def heads_match_float64(
     trial: Trial,
-    counts: tuple[int, ...],
+    counts: tuple[int, int, int, int],
     widths: tuple[int, int],
     interleaved: bool,
     sequence_first: bool,
@@ -131,13 +132,13 @@ def heads_match_float64(
 def heads_stage_equals_oracle(trial: Trial, setup: str, width: int, norm: str | None) -> None:
     heads = Heads(2, 1, 1, width, 1, width // 4 * 2, norm=norm, eps=1e-2, norm_first=True)
     x, tensors = _arguments(trial, heads, BF16)
-    dys = [trial.tensor("dy", (*x.shape[:-1], count, width), BF16, _LIMIT) for count in heads[:3]]
-    operands = *dys, x if norm else None, tensors.query_weight, tensors.key_weight, tensors.cos, tensors.sin
+    dq, dk, dv = (trial.tensor("dy", (*x.shape[:-1], count, width), BF16, _LIMIT) for count in heads[:3])
+    operands = dq, dk, dv, x if norm else None, tensors.query_weight, tensors.key_weight, tensors.cos, tensors.sin
     request, slot, no_sums = linear_plan(setup).gradient._replace(dtype=BF16), slot_for(trial, setup), (None,) * 4
     # A norm's sums depend on the tile's shape, so there the values come from the same launch.
     request = request._replace(dense=norm is not None)
-    joined = heads_backward(heads, request, no_sums, *operands, slot.scale, slot.amax).joined
-    plain = joined if norm else heads_backward(heads, Request(BF16, True), no_sums, *operands, None, None).joined
+    joined = heads_backward(heads, request, no_sums, *operands, *slot[:2]).joined
+    plain = joined if norm else heads_backward(heads, Request(BF16, True), no_sums, *operands, *Slot()).joined
     assert_outputs(joined, plain.dense, request, slot, "the gradient's ")
 
 
