@@ -142,12 +142,12 @@ def updates_paused() -> Iterator[None]:
         context.updates_paused = previous
 
 
-class autocast:
+class autocast(contextlib.ContextDecorator):
     """Runs the te_norms modules inside it in FP8, in this thread. Backward needs no context.
 
     `recipe` is a recipe or its name; the default is current scaling. `enabled=False` forces high precision, and with
     `calibrating=True` records amaxes for delayed scaling. Delayed amaxes are reduced over `amax_reduction_group`,
-    by default all ranks.
+    by default all ranks. It also decorates a function.
     """
 
     def __init__(

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from te_norms import __version__
 
 COMMANDS = {
+    "run": "run a program with te_norms in the place of Transformer Engine",
     "train": "train a small language model, to compare recipes",
     "bench": "time the kernels and modules beside the peers that are installed",
     "check": "run the core properties on this device",
