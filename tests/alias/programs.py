@@ -203,7 +203,9 @@ def lora_on_their_layers(x):
 
     model = nn.Sequential(te.LayerNormLinear(WIDTH, WIDTH), nn.GELU(), te.Linear(WIDTH, WIDTH))
     tuned = get_peft_model(model, LoraConfig(target_modules=["0", "2"], lora_alpha=32))
-    return {"losses": train(adam(tuned), lambda: regression(tuned, x), context=te.autocast), "scaled": []}
+    losses = train(adam(tuned), lambda: regression(tuned, x), context=te.autocast)
+    torch.testing.assert_close(regression(tuned, x), regression(tuned.merge_and_unload(), x))
+    return {"losses": losses, "scaled": []}
 
 
 @program("peft", "transformers")

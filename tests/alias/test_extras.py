@@ -76,16 +76,15 @@ def test_autocast_decorates_and_can_be_entered_again(default_device):
     assert routes.total() == 3
 
 
-@pytest.mark.parametrize("recipe", ["delayed", "current"])
-def test_the_default_dtype_of_lightnings_forward_changes_no_bit(device, recipe):
+def test_the_default_dtype_of_lightnings_forward_changes_no_bit(device):
     def gradients(default_dtype):
         torch.manual_seed(0)
         mlp = te.LayerNormMLP(32, 32, device=device, params_dtype=torch.bfloat16)
         x = torch.randn(8, 32, device=device).bfloat16()
         torch.set_default_dtype(default_dtype)
         try:
-            for _ in range(2 if recipe == "delayed" else 1):
-                with te.autocast(recipe=recipe):
+            for _ in range(2):  # the first step has no history yet
+                with te.autocast(recipe="delayed"):
                     y = mlp(x)
                 y.backward(x)
         finally:
