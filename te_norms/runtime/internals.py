@@ -256,6 +256,16 @@ register_container = _find(
     lambda *_, **__: None,
 )
 
+# Checks on a GPU's values.
+
+
+def _assert_on_host(condition: Tensor, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+assert_on_device = _find("torch:_assert_async", "a loss waits for the GPU to check its targets", _assert_on_host)
+
 # FP8 GEMMs.
 
 _EMULATED = "FP8 GEMMs are emulated, except on Hopper"

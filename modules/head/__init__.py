@@ -1,0 +1,1 @@
+"""A language model's head with its loss, in chunks of tokens."""

@@ -1,0 +1,1 @@
+"""Cross-entropy on logits as they are, with its gradient written through the quantizing store."""
