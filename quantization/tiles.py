@@ -49,6 +49,15 @@ def locate_tile(cols: tl.tensor, FORMAT: tl.constexpr, TILE: tl.constexpr) -> tl
 
 
 @triton.jit
+def locate_strip(cols: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """Whether this program's strip is cast along its rows; its corner if so; and its corner if not."""
+    row, col = tile_corner(tl.program_id(0) // (2 * TILE.strips), cols, TILE)
+    strip = tl.program_id(0) % TILE.strips
+    is_wide = tl.program_id(0) // TILE.strips % 2 == 0
+    return is_wide, (row + strip * TILE.by_rows.rows, col), (row, col + strip * TILE.by_columns.cols)
+
+
+@triton.jit
 def load_tile(pointer: tl.tensor, stride: tl.tensor, row: tl.tensor, col: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return widen(tl.load(pointer + row[:, None] * stride + col[None, :], mask, other=0.0))
 

@@ -60,15 +60,15 @@ class _EachRow(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: Head) -> Tensor:
         ctx.save_for_backward(x, weight, bias, labels)
-        ctx.head, ctx.shape = head, weight.shape
+        ctx.head, ctx.shapes = head, (x.shape, weight.shape, weight.shape[:1])
         return _swept(head._replace(gradients=_NO_GRADIENTS), x, weight, bias, labels, None).losses
 
     @staticmethod
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
         refuse_unusual_backward(dloss)
         x, weight, bias, labels = ctx.saved_tensors
-        check_saved("the weight", weight, ctx.shape, labels.device)
-        check_saved("the bias", bias, ctx.shape[:1], labels.device)
+        for name, tensor, shape in zip(("input", "weight", "bias"), (x, weight, bias), ctx.shapes, strict=True):
+            check_saved(f"the {name}", tensor, shape, labels.device)
         _, unit, *gradients = _swept(ctx.head, x, weight, bias, labels, row_weights(labels, dloss))
         return _finished(ctx.head, unit, gradients)
 

@@ -80,7 +80,7 @@ class _Sweep:
 
     def chunk(self, rows: slice, labels: Tensor, weights: Tensor | None, group: Group) -> RowStatistics:
         plan, count, x = self.plan, len(labels), _rows_of(self.input, self.plan.input.spec, rows)
-        # An FP8 weight's padding stays in the product, whose rows are then aligned for any vocabulary.
+        # An FP8 weight's padding stays in the product, since cropping it would take a copy.
         outputs = self.classes if plan.fprop is None else len(self.weight.data)
         logits = forward_product(plan, x, self.weight, self.bias, count, outputs, self.width)[:, : self.classes]
         statistics = logit_statistics(self.loss, logits, labels)

@@ -17,6 +17,7 @@ from te_norms.quantization.tiles import (
     finish_sums,
     load_tile,
     load_vector,
+    locate_strip,
     locate_tile,
     tile_corner,
     tile_lanes,
@@ -165,13 +166,10 @@ def activation_backward_kernel(
             corner = tile_corner(program_index(FORMAT), width, TILE)
             _backward_tile(corner, operands, FORMAT, SIDE_FORMAT, TILE, ACT, STRADDLE)
     else:
-        row, col = tile_corner(tl.program_id(0) // (2 * TILE.strips), width, TILE)
-        strip = tl.program_id(0) % TILE.strips
-        if tl.program_id(0) // TILE.strips % 2 == 0:
-            wide = row + strip * TILE.by_rows.rows, col
+        is_wide, wide, tall = locate_strip(width, TILE)
+        if is_wide:
             _backward_tile(wide, operands, FORMAT.by_rows, SIDE_FORMAT.by_rows, TILE.by_rows, ACT, STRADDLE)
         else:
-            tall = row, col + strip * TILE.by_columns.cols
             _backward_tile(tall, operands, FORMAT.by_columns, SIDE_FORMAT.by_columns, TILE.by_columns, ACT, STRADDLE)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from te_norms.losses.dispatch import checked_labels, logit_gradient, logit_statistics
 from te_norms.losses.types import IGNORED, Loss, checked_loss
-from te_norms.runtime.checks import check_choice, check_input, check_same_device
+from te_norms.runtime.checks import check_choice, check_input, check_same_device, check_saved
 from te_norms.runtime.dtensor import is_dtensor
 from te_norms.runtime.ops import graph_entry
 from te_norms.runtime.shapes import with_own_memory
@@ -49,15 +49,14 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, labels: Tensor, loss: Loss) -> Tensor:
         losses, *statistics = logit_statistics(loss, logits, labels)
         ctx.save_for_backward(logits, labels, *statistics)
-        ctx.loss = loss
+        ctx.loss, ctx.shape = loss, logits.shape
         return losses
 
     @staticmethod
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
         refuse_unusual_backward(dloss)
         logits, labels, *statistics = ctx.saved_tensors
-        if (logits.device, logits.shape[:-1].numel()) != (labels.device, labels.numel()):
-            raise ValueError("the logits have moved or changed their shape between the forward and its backward")
+        check_saved("the tensor of logits", logits, ctx.shape, labels.device)
         return logit_gradient(ctx.loss, logits, labels, row_weights(labels, dloss), *statistics), None, None
 
 

@@ -12,7 +12,15 @@ from te_norms.quantization.codec import FLOAT32_MAX, widen
 from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.sink import make_sink
 from te_norms.quantization.store import padded, store_tiles
-from te_norms.quantization.tiles import TilePlan, finish_sums, load_tile, load_vector, locate_tile
+from te_norms.quantization.tiles import (
+    TilePlan,
+    finish_sums,
+    load_tile,
+    load_vector,
+    locate_strip,
+    tile_corner,
+    tile_lanes,
+)
 from te_norms.runtime.device import Capabilities, capabilities
 from te_norms.runtime.launch import Launch
 from te_norms.runtime.shapes import ceil_div, next_power_of_2, packed, row_count, strided_rows
@@ -20,7 +28,7 @@ from te_norms.runtime.tuning import plan_cache
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 ALIGNMENT = tl.constexpr(CHUNK_ALIGNMENT)
-RUN = tl.constexpr(8)  # neighbours that one thread loads at once
+DEPTH = tl.constexpr(4)  # the logits that a lane takes in one step
 STEP_LOGITS, STEP_WARPS = 4096, 4  # of one step along the rows
 
 
@@ -65,20 +73,20 @@ def logit_statistics_kernel(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """Each run of logits keeps its own peak and sum, so that threads exchange nothing until the row ends."""
+    """Each lane keeps its own peak and sum, so that threads exchange nothing until the row ends."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    peaks = tl.full((ROWS, COLS // RUN), -FLOAT32_MAX, tl.float32)  # finite, so that a run of -inf gives 0
-    sums = tl.zeros((ROWS, COLS // RUN), tl.float32)
-    totals = tl.zeros((ROWS, COLS // RUN), tl.float32)
+    peaks = tl.full((ROWS, COLS // DEPTH), -FLOAT32_MAX, tl.float32)  # finite, so that a lane of -inf sums to 0
+    sums = tl.zeros((ROWS, COLS // DEPTH), tl.float32)
+    totals = tl.zeros((ROWS, COLS // DEPTH), tl.float32)
     for start in range(0, cols, COLS):
         col = start + tl.arange(0, COLS)
         inside = (row < rows)[:, None] & (col < cols)[None, :]
         values, _ = _capped(load_tile(logits, stride, row, col, inside), terms)
         if terms.smoothing is not None:
-            totals += tl.sum(tl.reshape(values, (ROWS, COLS // RUN, RUN)), 2)
-        runs = tl.reshape(tl.where(inside, values, -float("inf")), (ROWS, COLS // RUN, RUN))
-        raised = tl.maximum(peaks, tl.max(runs, 2))
-        sums = sums * tl.exp2((peaks - raised) * LOG2_E) + tl.sum(tl.exp2((runs - raised[:, :, None]) * LOG2_E), 2)
+            totals += tl.sum(tl.reshape(values, (ROWS, DEPTH, COLS // DEPTH)), 1)
+        lanes = tl.reshape(tl.where(inside, values, -float("inf")), (ROWS, DEPTH, COLS // DEPTH))
+        raised = tl.maximum(peaks, tl.max(lanes, 1))
+        sums = sums * tl.exp2((peaks - raised) * LOG2_E) + tl.sum(tl.exp2((lanes - raised[:, None, :]) * LOG2_E), 1)
         peaks = raised
     peak = tl.max(peaks, 1)
     log_sum = tl.log(tl.sum(sums * tl.exp2((peaks - peak[:, None]) * LOG2_E), 1))
@@ -98,6 +106,29 @@ def logit_statistics_kernel(
     tl.store(out.target_slope + row, slope * cap_slope, row < rows)
 
 
+@triton.jit
+def _gradient_tile(
+    corner: tl.tuple, operands: tl.tuple, FORMAT: tl.constexpr, SIDE_FORMAT: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    logits, stride, vectors, terms, first_block, group_rows, rows, cols, sink, side_sink = operands
+    labels, weights, peaks, log_sums, target_slopes = vectors
+    first_row, first_col, row, col = tile_lanes(corner, FORMAT, TILE)
+    inside = (row < rows)[:, None] & (col < cols)[None, :]
+    values, cap_slope = _capped(load_tile(logits, stride, row, col, inside), terms)
+    weight, peak = load_vector(weights, row, rows), load_vector(peaks, row, rows)
+    log_sum = load_vector(log_sums, row, rows)
+    softmax = tl.exp2((values - peak[:, None]) * LOG2_E - (log_sum * LOG2_E)[:, None])
+    grad = softmax * (weight * _softmax_factor(peak, log_sum, terms))[:, None]
+    if terms.smoothing is not None:
+        grad -= (weight * terms.uniform)[:, None]
+    at_target = 0.0 if target_slopes is None else (weight * load_vector(target_slopes, row, rows))[:, None]
+    is_target = col[None, :] == tl.load(labels + row, row < rows, other=-1)[:, None]
+    grad = tl.where(inside, tl.where(is_target, at_target, grad * cap_slope), 0.0)
+    store_tiles((grad,), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT)
+    group_row = first_row + first_block.to(tl.int64) * ALIGNMENT
+    store_tiles((grad,), group_row, first_col, padded(cols, SIDE_FORMAT.pad), group_rows, cols, side_sink, SIDE_FORMAT)
+
+
 @triton.jit(do_not_specialize=["first_block", "group_rows", "rows"])
 def logit_gradient_kernel(
     logits: tl.tensor,
@@ -115,22 +146,15 @@ def logit_gradient_kernel(
     TILE: tl.constexpr,
 ) -> None:
     """The side result is the group's, in which these rows start `first_block` aligned blocks down."""
-    labels, weights, peaks, log_sums, target_slopes = vectors
-    first_row, first_col, row, col = locate_tile(cols, FORMAT, TILE)
-    inside = (row < rows)[:, None] & (col < cols)[None, :]
-    values, cap_slope = _capped(load_tile(logits, stride, row, col, inside), terms)
-    weight, peak = load_vector(weights, row, rows), load_vector(peaks, row, rows)
-    log_sum = load_vector(log_sums, row, rows)
-    softmax = tl.exp2((values - peak[:, None]) * LOG2_E - (log_sum * LOG2_E)[:, None])
-    grad = softmax * (weight * _softmax_factor(peak, log_sum, terms))[:, None]
-    if terms.smoothing is not None:
-        grad -= (weight * terms.uniform)[:, None]
-    at_target = 0.0 if target_slopes is None else (weight * load_vector(target_slopes, row, rows))[:, None]
-    is_target = col[None, :] == tl.load(labels + row, row < rows, other=-1)[:, None]
-    grad = tl.where(inside, tl.where(is_target, at_target, grad * cap_slope), 0.0)
-    store_tiles((grad,), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT)
-    group_row = first_row + first_block.to(tl.int64) * ALIGNMENT
-    store_tiles((grad,), group_row, first_col, padded(cols, SIDE_FORMAT.pad), group_rows, cols, side_sink, SIDE_FORMAT)
+    operands = (logits, stride, vectors, terms, first_block, group_rows, rows, cols, sink, side_sink)
+    if TILE.strips == 0:
+        _gradient_tile(tile_corner(tl.program_id(0), cols, TILE), operands, FORMAT, SIDE_FORMAT, TILE)
+    else:
+        is_wide, wide, tall = locate_strip(cols, TILE)
+        if is_wide:
+            _gradient_tile(wide, operands, FORMAT.by_rows, SIDE_FORMAT.by_rows, TILE.by_rows)
+        else:
+            _gradient_tile(tall, operands, FORMAT.by_columns, SIDE_FORMAT.by_columns, TILE.by_columns)
 
 
 def _terms(loss: Loss, cols: int) -> _Terms:

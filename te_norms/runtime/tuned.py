@@ -46,6 +46,7 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
         "measure": (16, 128, 4),
         "measure_lines": (32, 64, 2),
     },
+    "logit_gradient": {"both_128": (128, 128, 4, 32), "plain": (8, 512, 4)},
     "norm_rebuild": {
         "both": (64, 128, 4),
         "columns": (64, 128, 4, 0, 128),

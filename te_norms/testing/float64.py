@@ -1,8 +1,9 @@
-"""Norms and activations by float64 autograd, each result with the slack that fp32 arithmetic needs.
+"""Norms, activations and losses by float64 autograd, each result with the slack that fp32 arithmetic needs.
 
 The slack is `FP32_SLACK` times the size of the terms that add up to an element, so it is tight where nothing cancels.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -114,3 +115,53 @@ def activation_reference(
     terms = dy.abs() * b.abs() * (1 + a.square().clamp_max(32))
     terms = torch.cat((terms, dy.abs() * value_size), 1) if name == gated_name else terms
     return Bounded(y, FP32_SLACK * value_size * b.abs()), Bounded(dx, FP32_SLACK * (dx.abs() + terms))
+
+
+class LossReference:
+    """The cross-entropy of each row of the matrix `logits`. The code under test may see them off by `logit_slack`."""
+
+    def __init__(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        logit_slack: Tensor | float = 0.0,
+        *,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+    ) -> None:
+        self._logits, target = as_double(logits).requires_grad_(), target.cpu().long().reshape(-1)
+        self.counts, classes = target != ignore_index, logits.shape[1]
+        with torch.enable_grad():
+            z = self._logits if softcap is None else softcap * torch.tanh(self._logits / softcap)
+            options = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+            losses = F.cross_entropy(z, target, reduction="none", **options)  # type: ignore[arg-type]
+            losses = losses + z_loss * z.logsumexp(1).square() * self.counts
+
+        z = z.detach()
+        self.is_target = torch.arange(classes) == target[:, None]
+        moved = (logit_slack + FP32_SLACK * z.abs() * (softcap is not None)).amax(1, keepdim=True)
+        peak = z.amax(1, keepdim=True)
+        depth, reach = 1 + math.log(classes) + peak - z, peak.abs() + math.log(classes) + moved
+        factor = 1 + 2 * z_loss * reach
+        terms = (depth * self.is_target).sum(1, keepdim=True) + z_loss * reach.square()
+        terms += label_smoothing * (reach + z.abs().mean(1, keepdim=True))
+        self._rows = Bounded(losses, (2 * moved * factor + FP32_SLACK * terms)[:, 0] * self.counts)
+        softmax, wanted = z.softmax(1) * factor, self.is_target + label_smoothing / classes
+        self._gradient_slack = softmax * (torch.expm1(2 * moved) + FP32_SLACK * depth) + FP32_SLACK * wanted
+        self._gradient_slack += softmax * 2 * z_loss * moved * torch.exp(2 * moved)
+        if softcap is not None:
+            self._gradient_slack += (softmax + wanted + self._gradient_slack) * (FP32_SLACK + moved / softcap)
+
+    def loss(self, reduction: str) -> Bounded:
+        exact, slack = self._rows
+        if reduction == "none":
+            return self._rows
+        count = self.counts.sum() if reduction == "mean" else 1
+        return Bounded(exact.sum() / count, (slack + FP32_SLACK * exact.abs()).sum() / count)
+
+    def gradient(self, reduction: str, dloss: Tensor) -> Bounded:
+        weights = as_double(dloss).reshape(-1) * self.counts / (self.counts.sum() if reduction == "mean" else 1)
+        (exact,) = torch.autograd.grad(self._rows.exact, self._logits, weights, retain_graph=True)
+        return Bounded(exact, self._gradient_slack * weights.abs()[:, None])

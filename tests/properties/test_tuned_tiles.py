@@ -6,12 +6,14 @@ import torch
 import te_norms as te
 from te_norms.activations.dispatch import activation_backward, activation_forward
 from te_norms.activations.types import ACTIVATIONS
+from te_norms.losses.dispatch import write_logit_gradient
+from te_norms.losses.types import Loss
 from te_norms.norms.dispatch import norm_rebuild
 from te_norms.norms.types import NormOptions
 from te_norms.quantization import spec as specs
 from te_norms.quantization.cast import cast
 from te_norms.quantization.formats import E4M3
-from te_norms.quantization.outputs import Request
+from te_norms.quantization.outputs import Request, allocate
 from te_norms.runtime.tuned import ROW_TILES, TILES
 from te_norms.runtime.tuning import MAX_HELD_WIDTHS
 from te_norms.testing.memory import GuardedMemory
@@ -52,6 +54,14 @@ def _backward(name):
     return run
 
 
+def _logit_gradient(request, x, slot):
+    labels = torch.arange(len(x), dtype=torch.int32, device=x.device)
+    weights, out = torch.linspace(0.5, 2, len(x), device=x.device), allocate(request, x.shape, x.device)
+    vectors = labels, weights, weights * 2, weights.flip(0), -weights
+    write_logit_gradient(Loss(), request, x, vectors, out, scale=slot.scale)
+    return [out]
+
+
 # Each gives its result, and in backward also the forward's result, transposed.
 FAMILIES = {
     "cast": lambda request, x, slot: [cast(request, x, slot.scale, None)],
@@ -60,6 +70,7 @@ FAMILIES = {
     "gated": _forward("swiglu"),
     "activation_backward": _backward("gelu"),
     "gated_backward": _backward("swiglu"),
+    "logit_gradient": _logit_gradient,
 }
 
 
