@@ -31,6 +31,10 @@ class Head(NamedTuple):
     scheme: tuple[Any, ...] | None  # the fields of a `Scheme`
     gradients: tuple[torch.dtype | None, ...]  # of the input, the weight and the bias; `None` if it is not needed
 
+    @property
+    def backward_override(self) -> str | None:
+        return None if self.scheme is None else Scheme(*self.scheme).backward_override
+
 
 def _with_room_for_the_tail(scheme: Scheme, device: Capabilities) -> Scheme:
     """Where one scale would span a vocabulary, the gradient is E5M2 under a scale that is known beforehand.
@@ -49,7 +53,8 @@ def plan_head(head: Head, device: Capabilities) -> LinearPlan:
     input_dtype, weight_dtype, bias_dtype = head.gradients
     scheme = None if head.scheme is None else _with_room_for_the_tail(Scheme(*head.scheme), device)
     # The gradients wait for their factor, so they need fp32's range. Beside FP8's error, bf16's rounding is slight.
-    product = torch.float32 if scheme is None or weight_dtype == torch.float32 else torch.bfloat16
+    in_fp8 = scheme is not None and scheme.backward_override is None
+    product = torch.bfloat16 if in_fp8 and weight_dtype != torch.float32 else torch.float32
     needs = Needs(input_dtype is not None, weight_dtype and product, bias_dtype and torch.float32)
     measured = GemmSlots(False, False, False)
     plan = plan_linear(scheme, device, head.dtype, needs, measured, torch.float32, torch.float32, True, False)

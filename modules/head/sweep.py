@@ -1,7 +1,7 @@
 """One sweep over the tokens, which gives their losses and the gradients of a weighted sum of them.
 
 The GEMMs see the logits' gradient without each target's term. That term is most of the gradient and has the other
-sign, so it is added apart, from the input and the weight as they are.
+sign, so it is added apart, from the input and the weight in high precision.
 """
 
 import math
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from te_norms.gemm.stage import LinearPlan, forward_product, input_gradient, prepare, weight_gradient
+from te_norms.gemm.stage import LinearPlan, decoded, forward_product, input_gradient, prepare, weight_gradient
 from te_norms.losses.dispatch import add_by_label, logit_statistics, write_logit_gradient
 from te_norms.losses.types import NO_GROUP, Group, Loss, RowStatistics
 from te_norms.modules.head.plan import Head, chunk_rows, group_rows, plan_head
@@ -66,11 +66,19 @@ def _unit(plan: LinearPlan, loss: Loss, x: Tensor, weight: Tensor, bias: Tensor 
 class _Sweep:
     """The operands, and the sums that the chunks add to."""
 
-    def __init__(self, plan: LinearPlan, loss: Loss, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.plan, self.loss, self.x, self.bias = plan, loss, x, bias
+    def __init__(self, plan: LinearPlan, head: Head, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self.plan, self.loss, self.bias = plan, head.loss, bias
         self.classes, self.width = weight.shape
         self.input, self.weight = prepare(plan.input, x, Slot()), prepare(plan.weight, weight, Slot())
         self.in_fp8 = plan.gradient.spec is not None
+        if any(plan.needs) and head.backward_override == "dequantized":
+            x = decoded(plan.input._replace(dtype=plan.dtype), self.input)[: len(x), : self.width]
+            weight = decoded(plan.weight._replace(dtype=plan.dtype), self.weight)[: self.classes, : self.width]
+        elif any(plan.needs) and not self.in_fp8:
+            x, weight = (
+                (x.to(plan.dtype), weight.to(plan.dtype)) if plan.fprop else (self.input.dense, self.weight.dense)
+            )
+        self.x, self.dense_weight = x, weight  # as backward reads them in high precision
         self.scale = x.new_ones(1, dtype=torch.float32) if self.in_fp8 and any(plan.needs) else None
         self.dx: Requested = x.new_empty(x.shape, dtype=torch.float32) if plan.needs.input else None
         self.dbias: Requested = x.new_zeros(self.classes, dtype=torch.float32) if plan.needs.bias else None
@@ -96,9 +104,9 @@ class _Sweep:
         if plan.dgrad is not None:
             self.dx[rows] = input_gradient(plan, gradient, self.weight.for_backward(), count, self.classes, self.width)
         elif plan.needs.input:
-            _add_product(self.dx[rows], gradient.dense, self.weight.dense, True)
+            _add_product(self.dx[rows], gradient.dense, self.dense_weight, True)
         if plan.needs.weight is not None and not self.in_fp8:
-            _add_product(self.dweight, gradient.dense.T, x.dense, rows.start == 0)
+            _add_product(self.dweight, gradient.dense.T, self.x[rows], rows.start == 0)
         if plan.needs.bias is not None:
             self.dbias += gradient.column_sums
         return statistics
@@ -158,7 +166,7 @@ def sweep_head(
     if not holds_data(x) or len(x) == 0:
         return _of_no_tokens(plan, x, weight)
     with autocast_disabled():
-        sweep = _Sweep(plan, head.loss, x, weight, bias)
+        sweep = _Sweep(plan, head, x, weight, bias)
         if weights is None:
             return Swept(torch.cat([chunk.loss for chunk in sweep.run(labels, None)]))
         unit = _unit(plan, head.loss, x, weight, bias, weights)
@@ -166,10 +174,10 @@ def sweep_head(
         chunks = sweep.run(labels, weights)
         at_target = torch.cat([chunk.target_slope for chunk in chunks]) * weights
         if sweep.dx is not None:
-            sweep.dx.addcmul_(weight.index_select(0, labels.clamp_min(0)), at_target[:, None])
+            sweep.dx.addcmul_(sweep.dense_weight.index_select(0, labels.clamp_min(0)), at_target[:, None])
         if sweep.dbias is not None:
             add_by_label(sweep.dbias[:, None], labels, at_target, at_target.new_ones(len(x), 1))
         if sweep.dweight is not None:
-            add_by_label(sweep.dweight, labels, at_target, x)
+            add_by_label(sweep.dweight, labels, at_target, sweep.x)
             sweep.dweight = sweep.dweight.to(plan.needs.weight)
         return Swept(torch.cat([chunk.loss for chunk in chunks]), unit, sweep.dx, sweep.dweight, sweep.dbias)

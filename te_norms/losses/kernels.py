@@ -44,7 +44,7 @@ class _Terms(NamedTuple):
 
 @triton.jit
 def _capped(logits: tl.tensor, terms: tl.tuple) -> tl.tuple:
-    """The logits under their cap, and its slope. The cap multiplies any error, so a small tanh comes from its series."""
+    """The logits under their cap, and its slope. The cap multiplies any error, so a small tanh is a series."""
     slope = 1.0
     if terms.cap is not None:
         a = logits * terms.inverse_cap

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from te_norms.runtime.dtensor import is_dtensor
+from te_norms.runtime.internals import assert_on_device
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -48,9 +49,13 @@ def check_input(x: Tensor, name: str = "input") -> None:
         )
 
 
+def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the input is on {device}")
+
+
 def check_same_device(name: str, tensor: Tensor, x: Tensor) -> None:
-    if tensor.device != x.device:
-        raise ValueError(f"{name} is on {tensor.device}, but the input is on {x.device}")
+    check_device(name, tensor, x.device)
 
 
 def check_companion(name: str, tensor: Tensor | None, shape: Sequence[int], x: Tensor) -> None:
@@ -72,6 +77,11 @@ def check_saved(name: str, tensor: Tensor | None, shape: Sequence[int], device: 
         raise ValueError(f"{name} has {change} between the forward and its backward")
 
 
+def check_on_device(condition: Tensor, message: str) -> None:
+    """For values that the host would have to wait for. On a GPU, a failure stops it before the next kernel."""
+    assert_on_device(condition, message)
+
+
 def check_eps(eps: float) -> None:
     if not 0 <= eps < math.inf:
         raise ValueError(f"eps must be finite and not negative, got {eps}")
@@ -88,9 +98,11 @@ def check_size(name: str, size: int) -> None:
 
 
 def refuse_unless_default(owner: str, given: dict[str, object], defaults: dict[str, object]) -> None:
-    """For Transformer Engine arguments that have no counterpart here."""
+    """For Transformer Engine arguments that have no counterpart here. A function in `defaults` checks a value."""
     for name, value in given.items():
         if name not in defaults:
             raise TypeError(f"{owner} got an unexpected keyword argument {name!r}")
-        if value != defaults[name]:
+        if callable(check := defaults[name]):
+            check(name, value)
+        elif value != defaults[name]:
             raise NotImplementedError(f"{owner} does not support {name}={value!r}; leave it at {defaults[name]!r}")

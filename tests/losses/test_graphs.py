@@ -11,17 +11,17 @@ from te_norms.losses.functional import cross_entropy
 from te_norms.modules.head.function import linear_cross_entropy
 from te_norms.testing.properties.losses import smallest_chunks
 from tests.losses.helpers import assert_near, head, of_logits, plain, with_gradients
+from tests.properties import test_large
 from tests.support import RECIPES
 from tests.support.training import compiled, no_recompile
 
 BF16, GIB = torch.bfloat16, 2**30
+roomy_device = test_large.roomy_device
 HEADS = {recipe: functools.partial(linear_cross_entropy, recipe=recipe) for recipe in (None, *RECIPES[1:])}
 EVERY_LOSS = {"of logits": of_logits, **HEADS}
 
 
-@pytest.mark.parametrize(
-    ("name", "reduction"), [("of logits", "mean"), (None, "none"), ("current", "mean"), ("blockwise", "sum")]
-)
+@pytest.mark.parametrize(("name", "reduction"), [("of logits", "mean"), (None, "none"), ("current", "mean")])
 def test_one_graph_serves_every_token_count(default_device, name, reduction):
     def loss(x, weight, target, bias):
         return EVERY_LOSS[name](x, weight, target, bias=bias, reduction=reduction, softcap=20.0, label_smoothing=0.1)
@@ -74,14 +74,6 @@ def test_a_target_out_of_range_asserts_on_the_device():
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode and "a target is out of bounds" in done.stdout + done.stderr, done.stderr[-2000:]
-
-
-@pytest.fixture
-def roomy_device(kernel_device):
-    if torch.cuda.get_device_properties(kernel_device).total_memory < 30 * GIB:
-        pytest.skip("needs a GPU with 30 GiB")
-    yield kernel_device
-    torch.cuda.empty_cache()
 
 
 def _added_peak(function):

@@ -157,6 +157,19 @@ def test_frozen_tensors_cost_no_gemm_and_change_no_result(default_device, recipe
         assert torch.equal(linear_cross_entropy(x, weight, target, bias=bias, recipe=recipe), whole[0])
 
 
+@pytest.mark.parametrize("override", ["high_precision", "dequantized"])
+def test_a_backward_in_high_precision(device, override):
+    x, weight, target, _ = head(device, 7, 21, 24)
+    recipe = te.recipe.Float8CurrentScaling(backward_override=override)
+    with GuardedMemory():
+        _, dx, dweight = with_gradients(linear_cross_entropy, x, weight, target, recipe=recipe, reduction="sum")
+    cast = [te.Float8CurrentScalingQuantizer(te.DType.kFloat8E4M3)(each).dequantize() for each in (x, weight)]
+    logits = cast[0] @ cast[1].T
+    (gradient,) = torch.autograd.grad(torch.nn.functional.cross_entropy(logits, target, reduction="sum"), logits)
+    x, weight = cast if override == "dequantized" else (x, weight)
+    assert_near((dx, dweight), (gradient @ weight, gradient.T @ x), 1e-3)
+
+
 def test_delayed_scaling_is_current_scaling_here(default_device):
     tensors = head(default_device)
     results = [with_gradients(linear_cross_entropy, *tensors, recipe=name) for name in ("delayed", "current")]

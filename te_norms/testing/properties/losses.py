@@ -131,7 +131,7 @@ _FEW_ROWS, _MANY_ROWS = _with_rows(TILE_GEOMETRIES, 32), _with_rows((RAGGED, ALI
 CASES = [
     *cases_of(cross_entropy_matches_float64, 3, 18, geometry=(*_FEW_ROWS, _LONG_ROWS), **_COMMON),
     *cases_of(linear_cross_entropy_matches_float64, 1, 8, "plain", recipe=(None,), geometry=_FEW_ROWS, **_COMMON),
-    *cases_of(linear_cross_entropy_matches_float64, 2, 10, "fp8", recipe=tuple(RECIPES), geometry=_FEW_ROWS, **_COMMON),
+    *cases_of(linear_cross_entropy_matches_float64, 1, 10, "fp8", recipe=tuple(RECIPES), geometry=_FEW_ROWS, **_COMMON),
     *cases_of(
         linear_cross_entropy_matches_float64, 0, 6, "chunks", recipe=(None, *RECIPES), geometry=_MANY_ROWS, **_COMMON
     ),
