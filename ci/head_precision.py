@@ -13,6 +13,7 @@ import statistics
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -55,7 +56,7 @@ class Model(nn.Module):
             return linear_cross_entropy(hidden, self.head, batch[:, 1:], recipe=recipe)
 
 
-def read_sequences(settings: argparse.Namespace) -> Tensor:
+def read_tokens(settings: argparse.Namespace) -> np.ndarray:
     """Words, marks and line breaks with their indentation. Number 0 stands for all that are too rare."""
     corpus = Corpus()
     for package in TORCH_PACKAGES:
@@ -65,9 +66,9 @@ def read_sequences(settings: argparse.Namespace) -> Tensor:
     words = re.findall(rb"[A-Za-z][A-Za-z0-9]*|\d+|\n *|\S", read_corpus(None).text() + corpus.text())
     common = collections.Counter(words).most_common(settings.vocabulary - 1)
     numbers = collections.defaultdict(int, {word: number for number, (word, _) in enumerate(common, 1)})
-    tokens = torch.tensor(list(map(numbers.__getitem__, words)))
-    print(f"{len(tokens):,} tokens of {len(common) + 1:,} kinds; {(tokens == 0).float().mean():.2%} are too rare")
-    return tokens.unfold(0, settings.context + 1, settings.context + 1)
+    tokens = np.fromiter(map(numbers.__getitem__, words), np.int32)
+    print(f"{len(tokens):,} tokens of {len(common) + 1:,} kinds; {(tokens == 0).mean():.2%} are too rare")
+    return tokens
 
 
 def captured(step: Callable[[], None]) -> Callable[[], None]:
@@ -112,8 +113,9 @@ def train(settings: argparse.Namespace, sequences: Tensor, recipe: str | None, s
         return model(held_out, None).item(), model(held_out, recipe).item()
 
 
-def train_seeds(settings: argparse.Namespace, sequences: Tensor, recipe: str | None) -> list[tuple[float, float]]:
+def train_seeds(settings: argparse.Namespace, tokens: np.ndarray, recipe: str | None) -> list[tuple[float, float]]:
     torch.set_num_threads(1)
+    sequences = torch.from_numpy(tokens).long().unfold(0, settings.context + 1, settings.context + 1)
     return [train(settings, sequences, recipe, seed) for seed in range(settings.seeds)]
 
 
@@ -130,7 +132,7 @@ def report(name: str, results: list[tuple[float, float]], baseline: list[float])
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipes", nargs="+", default=["current", "blockwise"])
-    sizes = {"seeds": 3, "steps": 1000, "vocabulary": 32768, "width": 256, "layers": 2, "context": 128, "batch": 24}
+    sizes = {"seeds": 4, "steps": 1000, "vocabulary": 32768, "width": 256, "layers": 2, "context": 128, "batch": 24}
     for name, default in (sizes | {"held-out": 1024, "rate": 2e-3}).items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     settings = parser.parse_args()
@@ -139,7 +141,7 @@ def main() -> None:
 
     recipes = [None, *settings.recipes]
     with multiprocessing.get_context("spawn").Pool(len(recipes)) as pool:  # they start while the text is read
-        bf16, *others = pool.map(functools.partial(train_seeds, settings, read_sequences(settings)), recipes)
+        bf16, *others = pool.map(functools.partial(train_seeds, settings, read_tokens(settings)), recipes)
     baseline = [loss for loss, _ in bf16]
     print(f"held-out loss after {settings.steps} steps of {settings.batch * settings.context} tokens, for each seed")
     print(f"bf16: {' '.join(f'{loss:.4f}' for loss in baseline)}")

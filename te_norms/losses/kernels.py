@@ -117,10 +117,10 @@ def _gradient_tile(
     values, cap_slope = _capped(load_tile(logits, stride, row, col, inside), terms)
     weight, peak = load_vector(weights, row, rows), load_vector(peaks, row, rows)
     log_sum = load_vector(log_sums, row, rows)
-    softmax = tl.exp2((values - peak[:, None]) * LOG2_E - (log_sum * LOG2_E)[:, None])
-    grad = softmax * (weight * _softmax_factor(peak, log_sum, terms))[:, None]
-    if terms.smoothing is not None:
-        grad -= (weight * terms.uniform)[:, None]
+    # Left to choose which of two products to fuse, the compiler would round each variant differently.
+    softmax = tl.exp2(tl.fma(values - peak[:, None], LOG2_E, (log_sum * -LOG2_E)[:, None]))
+    factor = (weight * _softmax_factor(peak, log_sum, terms))[:, None]
+    grad = softmax * factor if terms.smoothing is None else tl.fma(softmax, factor, (weight * -terms.uniform)[:, None])
     at_target = 0.0 if target_slopes is None else (weight * load_vector(target_slopes, row, rows))[:, None]
     is_target = col[None, :] == tl.load(labels + row, row < rows, other=-1)[:, None]
     grad = tl.where(inside, tl.where(is_target, at_target, grad * cap_slope), 0.0)

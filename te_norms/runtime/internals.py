@@ -262,8 +262,6 @@ _NO_FLASH = "windows and packed or padded sequences take a dense mask"
 flash_attention = _find("torch:ops.aten._flash_attention_forward", _NO_FLASH)
 HAS_FLASH = _NO_FLASH not in MISSING.values()
 
-# Checks on a GPU's values.
-
 
 def _assert_on_host(condition: Tensor, message: str) -> None:
     if not condition:
@@ -271,8 +269,6 @@ def _assert_on_host(condition: Tensor, message: str) -> None:
 
 
 assert_on_device = _find("torch:_assert_async", "checks of indices wait for the GPU", _assert_on_host)
-
-assert_on_device = _find("torch:_assert_async", "a loss waits for the GPU to check its targets", _assert_on_host)
 
 # FP8 GEMMs.
 

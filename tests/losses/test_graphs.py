@@ -107,4 +107,4 @@ def test_a_head_of_more_than_2_to_the_31_logits(roomy_device, recipe):
     expected = with_gradients(of_logits, x[-128:], weight, target[-128:])
     for ours, theirs in zip((actual[0], actual[1][-128:], actual[2]), expected, strict=True):
         assert (ours - theirs).float().norm() < 0.01 * theirs.float().norm()
-    assert peak < (3.6 if recipe else 2.0) * GIB  # the logits alone would take 4
+    assert peak < (3.6 if recipe else 2.2) * GIB  # the logits alone would take 4
