@@ -63,6 +63,7 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
         "measure_lines": (32, 128, 8),
         "plain": (32, 128, 8),
     },
+    "logit_gradient": {"both_128": (128, 128, 4, 32), "plain": (8, 512, 4)},
     "norm_rebuild": {
         "both": (64, 128, 4),
         "columns": (64, 128, 4, 0, 128),
