@@ -19,7 +19,7 @@ def package_files() -> set[str]:
 
 def main(wheel: str) -> None:
     with zipfile.ZipFile(wheel) as archive:
-        installed = {name for name in archive.namelist() if ".dist-info/" not in name}
+        installed = {name for name in archive.namelist() if not name.startswith("te_norms-")}
     expected = package_files()
     if installed != expected:
         sys.exit(f"{wheel} lacks {sorted(expected - installed)} and should not have {sorted(installed - expected)}")

@@ -5,6 +5,7 @@ from types import ModuleType
 
 from te_norms import compat, ops, recipe
 from te_norms.activations.functional import activation
+from te_norms.alias import alias_transformer_engine
 from te_norms.gemm.availability import (
     get_device_compute_capability,
     is_bf16_available,
@@ -14,12 +15,14 @@ from te_norms.gemm.availability import (
     is_nvfp4_available,
 )
 from te_norms.gemm.functional import scaled_matmul
+from te_norms.losses.functional import cross_entropy
 from te_norms.modules.attention.dot_product import DotProductAttention
 from te_norms.modules.attention.multihead import MultiheadAttention
 from te_norms.modules.attention.rotary import RotaryPositionEmbedding
 from te_norms.modules.attention.transformer import TransformerLayer
 from te_norms.modules.binding import load_scaling_state_dict, scaling_state_dict, set_recipe, update_scales
 from te_norms.modules.conversion import convert, revert
+from te_norms.modules.head.function import linear_cross_entropy
 from te_norms.modules.linear import LayerNormLinear, Linear
 from te_norms.modules.mlp import LayerNormMLP
 from te_norms.modules.norm import LayerNorm, RMSNorm
@@ -75,12 +78,14 @@ __all__ = [
     "SlowPathWarning",
     "TransformerLayer",
     "activation",
+    "alias_transformer_engine",
     "apply_rotary_pos_emb",
     "autocast",
     "checkpoint",
     "compare",
     "compat",
     "convert",
+    "cross_entropy",
     "fp8_autocast",
     "fp8_model_init",
     "fused_add_rms_norm_",
@@ -92,6 +97,7 @@ __all__ = [
     "is_mxfp8_available",
     "is_nvfp4_available",
     "layer_norm",
+    "linear_cross_entropy",
     "load_scaling_state_dict",
     "make_graphed_callables",
     "monitor",

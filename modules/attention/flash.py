@@ -23,14 +23,15 @@ def _widest_head(device: torch.device) -> int:
     return 256 if capability in ((8, 0), (9, 0)) else 192  # the others lack the shared memory for its backward
 
 
-def can_run(problem: Problem, query: Tensor, key: Tensor, value: Tensor) -> bool:
+def can_run(problem: Problem, query: Tensor, value: Tensor) -> bool:
+    """For a problem that changes no scores."""
     band, width = problem.band, query.shape[-1]
-    if not query.is_cuda or query.dtype == torch.float32 or problem.changes_scores or problem.dropout == 1:
+    if not query.is_cuda or query.dtype == torch.float32 or problem.dropout == 1:
         return False
     # Its diagonal ends at the bottom right, and it drops a right limit that is as long as the keys.
     placed_rightly = problem.same_sequences or band.is_whole or (band.bottom_right and band.right <= 0)
     fits = width == value.shape[-1] and width % 8 == 0 and width <= _widest_head(query.device)
-    return placed_rightly and fits and query.numel() > 0 and key.numel() > 0
+    return placed_rightly and fits
 
 
 def _flash(problem: Problem, tensors: list[Tensor], totals: list[Tensor | None], longest: list[int]) -> Tensor:

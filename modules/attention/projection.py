@@ -95,7 +95,7 @@ def _as_stage(transform: Transform, layout: Layout) -> tuple[Heads, HeadTensors]
         for name, present in (("weight", norm[3]), ("bias", norm[4]))
     ]
     rotary, tables = (0, (None, None)) if angles is None else (angles.shape[1], (angles.cos(), angles.sin()))
-    options = rotary, transform.interleaved, transform.sequence_first, *norm[:3], transform.norm_first
+    options: Any = rotary, transform.interleaved, transform.sequence_first, *norm[:3], transform.norm_first
     return Heads(*layout, *options), HeadTensors(*affine, *tables)
 
 

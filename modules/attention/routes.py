@@ -19,6 +19,11 @@ def _for_each_query_head(query: Tensor, *others: Tensor) -> list[Tensor]:
     return [tensor if repeats == 1 else tensor.repeat_interleave(repeats, 2) for tensor in others]
 
 
+def _is_empty(query: Tensor, key: Tensor) -> bool:
+    """torch's fused kernels do not take that."""
+    return query.numel() == 0 or key.numel() == 0
+
+
 def _sdpa(problem: Problem, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
     # Only the memory-efficient kernel takes fp32 or every mask, and it has no grouped heads.
     if query.is_cuda and (mask is not None or query.dtype == torch.float32 or key.shape[-1] != value.shape[-1]):
@@ -63,7 +68,7 @@ def _dense(problem: Problem, bounds: Bounds, query: Tensor, key: Tensor, value: 
         visible = visible & ~problem.hidden
     blind = ~visible.any(-1, keepdim=True)
     visible, added = visible | blind, _added_scores(problem, bounds)  # a softmax over nothing would be NaN
-    if problem.softcap != 0 or problem.sinks is not None:
+    if problem.softcap != 0 or problem.sinks is not None or _is_empty(query, key):
         out = _explicit(problem, query, key, value, visible, added)
     else:
         if problem.bias is not None and problem.bias_before_scale:
@@ -77,10 +82,11 @@ def attend(problem: Problem, query: Tensor, key: Tensor, value: Tensor) -> Tenso
     """Takes and returns (batch, length, heads, width)."""
     band = problem.band
     has_plain_mask = band.is_whole or (band.is_causal and (problem.same_sequences or not band.bottom_right))
-    if problem.queries is None and has_plain_mask and not problem.changes_scores:
-        return _sdpa(problem, query, key, value, None, True if band.is_causal else False)
-    if flash.can_run(problem, query, key, value):
-        return flash.attend(problem, query, key, value)
+    if not problem.changes_scores and not _is_empty(query, key):
+        if problem.queries is None and has_plain_mask:
+            return _sdpa(problem, query, key, value, None, True if band.is_causal else False)
+        if flash.can_run(problem, query, value):
+            return flash.attend(problem, query, key, value)
 
     bounds = bounds_of(band, problem.queries, problem.keys, query, key)
     if query.is_cuda and math.prod(query.shape[:3]) * key.shape[1] > MOST_DENSE_SCORES:

@@ -22,8 +22,9 @@ def check_indices(name: str, indices: Tensor, device: torch.device, length: int 
 
 def packed_positions(starts: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     """Each packed token's sequence, and its position in that. Tokens after the last sequence have position 0."""
-    token = torch.arange(tokens, device=starts.device, dtype=starts.dtype)
-    sequence = torch.searchsorted(starts[1:].contiguous(), token, right=True)
+    # Not `searchsorted`: torch 2.11's Inductor loses the offset of a slice that it searches.
+    ends, token = starts[1:].clamp(0, tokens), torch.arange(tokens, device=starts.device)
+    sequence = ends.new_zeros(tokens + 1).index_add(0, ends, torch.ones_like(ends))[:tokens].cumsum(0)
     last = len(starts) - 2
     return sequence.clamp_max(last), torch.where(sequence > last, 0, token - starts[sequence])
 

@@ -14,7 +14,7 @@ from te_norms.runtime.device import Capabilities, capabilities
 from te_norms.runtime.launch import Launch
 from te_norms.runtime.reduce import sum_partials
 from te_norms.runtime.shapes import ceil_div, next_power_of_2, packed, row_count, strided_rows
-from te_norms.runtime.steps import empty
+from te_norms.runtime.steps import empty, launched_together
 from te_norms.runtime.tuning import plan_cache, tile_for
 
 _MOST_CAST_LANES = 256  # a tile of wider heads has too few rows for its transposed copy
@@ -68,6 +68,19 @@ def _backward_plan(heads: Heads, request: Request, has_scale: bool, record: bool
     return TilePlan.of(heads_backward_kernel, family, (heads,), device, (request, has_scale, record), width=lanes)
 
 
+def _finish_parameter_sums(jobs: list[tuple[Any, Any]]) -> None:
+    """Over the tiles, and then over the heads: a single head has too few columns to keep the GPU busy."""
+    by_head = [
+        empty((1, partials.shape[2] // total.shape[0], total.shape[0]), torch.float32, total.device)
+        for partials, total in jobs
+    ]
+    with launched_together("sums"):
+        for (partials, _), sums in zip(jobs, by_head, strict=True):
+            sum_partials(partials, (sums,))
+    for (_, total), sums in zip(jobs, by_head, strict=True):
+        sum_partials(sums, (total,))
+
+
 def _store_backward(
     heads: Heads, request: Request, operands: tuple[Any, ...], rows: int, out: HeadGradients, slot: tuple[Any, Any]
 ) -> None:
@@ -75,16 +88,14 @@ def _store_backward(
     plan = _backward_plan(heads, request, scale is not None, amax is not None, capabilities(device))
     tiles_down, totals = ceil_div(rows, plan.rows_per_sum), out[1:]
     partials = [
-        None if total is None else empty((1, tiles_down * count, heads.width), torch.float32, device)
+        None if total is None else empty((1, tiles_down, count * heads.width), torch.float32, device)
         for total, count in zip(totals, (heads.queries, heads.queries, heads.keys, heads.keys), strict=True)
     ]
     sink = plan.sink(out.joined, rows, heads.total * heads.width, scale, amax, device)
     arguments = *operands, tuple(partials[0::2]), tuple(partials[1::2]), rows, sink
     plan.launch(rows, heads.total * next_power_of_2(heads.width), device, arguments)
     finish_sums(sink, out.joined)
-    for partial, total in zip(partials, totals, strict=True):
-        if partial is not None and total is not None:
-            sum_partials(partial, (total,))
+    _finish_parameter_sums([pair for pair in zip(partials, totals, strict=True) if pair[0] is not None])
 
 
 def backward(

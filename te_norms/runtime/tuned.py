@@ -46,9 +46,9 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
         "measure": (16, 128, 4),
         "measure_lines": (32, 64, 2),
     },
-    "heads": {"plain": (16, 128, 4)},
+    "heads": {"plain": (8, 128, 4)},
     "heads_backward": {
-        "both": (32, 128, 8),
+        "both": (32, 128, 4),
         "both_128": (128, 128, 16),
         "both_lines": (32, 128, 8),
         "measure": (16, 128, 4),

@@ -14,6 +14,8 @@ from te_norms.quantization import spec as specs
 from te_norms.quantization.cast import cast
 from te_norms.quantization.formats import E4M3
 from te_norms.quantization.outputs import Request, allocate
+from te_norms.rope.dispatch import heads_backward
+from te_norms.rope.types import Heads
 from te_norms.runtime.tuned import ROW_TILES, TILES
 from te_norms.runtime.tuning import MAX_HELD_WIDTHS
 from te_norms.testing.memory import GuardedMemory
@@ -62,6 +64,18 @@ def _logit_gradient(request, x, slot):
     return [out]
 
 
+def _heads_backward(norm):
+    def run(request, x, slot):
+        """With so few bits in each value, a norm's sums are the same in any order."""
+        x = x[:, : x.shape[1] // 128 * 128]
+        heads = Heads(x.shape[1] // 128, 0, 0, 128, rotary=128, norm=norm, norm_first=True)
+        dy, table = (x * 8).round().unflatten(1, (-1, 128)), x[:, :128].flip(0).round()
+        tensors = dy, None, None, x.flip(1).sign() if norm else None, None, None, table, table.flip(1)
+        return [heads_backward(heads, request, (None,) * 4, *tensors, slot.scale, None).joined]
+
+    return run
+
+
 # Each gives its result, and in backward also the forward's result, transposed.
 FAMILIES = {
     "cast": lambda request, x, slot: [cast(request, x, slot.scale, None)],
@@ -71,11 +85,13 @@ FAMILIES = {
     "activation_backward": _backward("gelu"),
     "gated_backward": _backward("swiglu"),
     "logit_gradient": _logit_gradient,
+    "heads_backward": _heads_backward(None),
+    "normed_heads_backward": _heads_backward("RMSNorm"),
 }
 
 
 def test_every_entry_that_transposes_is_covered():
-    assert set(TILES) <= set(FAMILIES)
+    assert {family for family, table in TILES.items() if set(table) != {"plain"}} <= set(FAMILIES)
     kinds = {kind for table in TILES.values() for kind in table}
     assert {kind for kind in kinds if not kind.startswith(("plain", "measure", "rows"))} <= set(TRANSPOSING)
 

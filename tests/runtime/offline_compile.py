@@ -92,6 +92,10 @@ def run_every_family(recipes, tokens):
         attention = te.MultiheadAttention(256, 2, attention_dropout=0.0, params_dtype=x.dtype, device="cpu", **options)
         with te.autocast(recipe=recipe):
             attention(x[:, None], rotary_pos_emb=torch.zeros(tokens, 1, 1, 128)).sum().backward()
+    table, target = torch.zeros(203, 256, dtype=x.dtype, requires_grad=True), torch.zeros(tokens, dtype=torch.long)
+    te.cross_entropy(x, target, label_smoothing=0.1, softcap=30.0, z_loss=1e-4).backward()
+    for recipe in recipes:
+        te.linear_cross_entropy(x, table, target, recipe=recipe).backward()
     te.Float8CurrentScalingQuantizer(E5M2)(x).dequantize()
     te.activation(x, "gelu_exact", quantizer=te.MXFP8Quantizer(E4M3))
     te.rms_norm(x, quantizer=te.Float8BlockQuantizer(E4M3, block_scaling_dim=1, columnwise=False))

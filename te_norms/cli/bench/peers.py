@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from te_norms import __version__
+from te_norms.alias import is_aliased
 from te_norms.runtime.slow_paths import summary
 
 PEERS = {
@@ -27,7 +28,7 @@ def _import_failure(module: str) -> str | None:
         importlib.import_module(module)
     except Exception as error:  # a peer with a binary part fails in many ways
         return summary(error)
-    return None
+    return "it is te_norms' alias here" if module == PEERS["te"] and is_aliased() else None
 
 
 def load(wanted: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:

@@ -1,9 +1,17 @@
 """The core properties. `te-norms check` and the test suite both run this list."""
 
-from te_norms.testing.properties import activations, delayed, heads, norms, quantizers, stages
+from te_norms.testing.properties import activations, delayed, heads, losses, norms, quantizers, stages
 from te_norms.testing.runner import Case, Profile
 
-CASES = [*quantizers.CASES, *norms.CASES, *activations.CASES, *stages.CASES, *heads.CASES, *delayed.CASES]
+CASES = [
+    *quantizers.CASES,
+    *norms.CASES,
+    *activations.CASES,
+    *stages.CASES,
+    *heads.CASES,
+    *losses.CASES,
+    *delayed.CASES,
+]
 
 
 def cases_in(profile: Profile) -> list[Case]:

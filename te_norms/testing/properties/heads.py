@@ -105,8 +105,8 @@ def heads_match_float64(
     dtype: torch.dtype,
     shifted: bool,
 ) -> None:
-    norm_options = norm, 1e-2, float(norm_first != interleaved), norm_first
-    heads = Heads(*counts[:3], widths[0], counts[3], widths[1], interleaved, sequence_first, *norm_options)
+    heads = Heads(*counts[:3], widths[0], counts[3], widths[1], interleaved, sequence_first, norm, 1e-2)
+    heads = heads._replace(weight_offset=float(norm_first != interleaved), norm_first=norm_first)
     x, tensors = _arguments(trial, heads, dtype, shifted)
     leaves = [tensor.requires_grad_() for tensor in (x, *tensors.parameters()) if tensor is not None]
     outs = {kind: out for kind, out in enumerate(split_heads(heads, x, tensors)) if out is not None}
