@@ -107,16 +107,19 @@ class FP8Module(RecipeHolder, Shardable):
         fp8_grad: bool = False,
         structure: Structure | None = None,
         heads: Heads | None = None,
+        last: "FP8Module | None" = None,
     ) -> Results:
         """A block without a norm may have a `quantized` input, whose anchor is `inputs.x`. A `structure` replaces the
-        module's own. With `heads`, whose tensors are in `inputs`, the result is split for attention."""
+        module's own. With `heads`, whose tensors are in `inputs`, the result is split for attention. The second layer
+        may belong to another module, `last`, which must run under the same settings."""
         refuse_transforms(inputs)
         parallel, late_bias = self._parallel, None
         if is_first_microbatch is not None or fp8_output or self._deferred is not None:
             self._check_options(is_first_microbatch, fp8_output)
         if parallel is not None:
             inputs, quantized = parallel.local_inputs(inputs, quantized)
-        described = check_inputs(inputs, self._gated, heads)
+        structure = structure or self._structure
+        described = check_inputs(inputs, structure.activation is not None and structure.activation.gated, heads)
         accumulations = None
         if self.fuse_wgrad_accumulation and torch.is_grad_enabled():
             accumulations = tuple([accumulation_for(layer.weight, is_first_microbatch) for layer in inputs.layers])
@@ -125,18 +128,20 @@ class FP8Module(RecipeHolder, Shardable):
 
         x, input_spec, sharded = inputs.x, None, self._is_fsdp_managed_module
         scheme, scaling, calibrating = self._precision(x.device)
+        scalings: Any = () if scaling is None else (scaling,)
+        if last is not None and scaling is not None:
+            scalings = scaling, last._precision(x.device).scaling
         # Not `_replace`: in torch 2.11 Dynamo cannot pass its result to a `graph_entry`.
         if quantized is not None and scheme is not None:
             operand, input_spec = Outputs(None, *quantized._parts), quantized._spec
             inputs = Inputs(x, inputs.layers, operand=operand, heads=inputs.heads)
         elif quantized is not None and not quantized._has_dense:
             inputs = Inputs(quantized.dequantize(), inputs.layers, heads=inputs.heads)
-        structure = structure or self._structure
         call = Call(structure, scheme, compute_dtype(x), input_spec, return_input, fp8_grad, sharded, heads)
         cache = self._cache_for(is_first_microbatch, scheme, sharded)
 
         results = Results(
-            *run_block(call, inputs, described, scaling, calibrating, cache, accumulations, self._deferred)
+            *run_block(call, inputs, described, scalings, calibrating, cache, accumulations, self._deferred)
         )
         if parallel is not None:
             results = parallel.leave(results, late_bias, self.return_layernorm_output_gathered)

@@ -68,15 +68,13 @@ class _OneLayer(FP8Module):
 
     def _layer(self) -> tuple[Layer, Tensor | None]:
         """The layer as the block runs it, and its bias, which `return_bias` leaves out of that."""
-        parts: tuple[Tensor, ...] = ()
         if len(self.weight_names) == 1:
-            weight = getattr(self, self.weight_names[0])
+            weights = (getattr(self, self.weight_names[0]),)
             bias = getattr(self, self.bias_names[0]) if self.use_bias else None
         else:
-            parts = tuple([local(getattr(self, name)) for name in self.weight_names])
-            weight = torch.cat(parts)
+            weights = tuple([local(getattr(self, name)) for name in self.weight_names])
             bias = torch.cat([local(getattr(self, name)) for name in self.bias_names]) if self.use_bias else None
-        return Layer(weight, None if self.return_bias else bias, None, parts), bias
+        return Layer.joined(weights, None if self.return_bias else bias), bias
 
     def _weights(self) -> tuple[Tensor | None, ...]:
         return (max((getattr(self, name) for name in self.weight_names), key=lambda part: part.requires_grad),)

@@ -1,5 +1,6 @@
 """Ops that only change a tensor's format: cast with transpose and column sums, and its inverse."""
 
+import torch
 from torch import Tensor
 
 from te_norms.quantization import reference
@@ -20,6 +21,20 @@ def cast(request: Request, x: Tensor, scale: Tensor | None, amax: Tensor | None)
         _kernels().cast(request, x, out, scale, amax)
     elif holds_data(x):
         write_outputs(x, request, out, scale, amax)
+    return out
+
+
+@op
+def cast_joined(
+    request: Request, x: Tensor, second: Tensor, third: Tensor | None, scale: Tensor | None, amax: Tensor | None
+) -> Outputs:
+    """`cast` for two or three matrices of one dtype and width, each below the one before."""
+    below = (second,) if third is None else (second, third)
+    out = allocate(request, (sum([part.shape[0] for part in below], x.shape[0]), x.shape[1]), x.device)
+    if runs_kernels(x):
+        _kernels().cast(request, x, out, scale, amax, below)
+    elif holds_data(x):
+        write_outputs(torch.cat((x, *below)), request, out, scale, amax)
     return out
 
 

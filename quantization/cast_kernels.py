@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from te_norms.quantization.codec import decode, power_of_two
+from te_norms.quantization.codec import decode, power_of_two, widen
 from te_norms.quantization.formats import ENCODINGS
 from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.sink import Sink
@@ -34,13 +34,21 @@ class _Cast(NamedTuple):
     stride: int
     cols: int
     sink: Sink
+    below: Any  # if more matrices continue `x`, the pointer, the stride and the first row of each
 
 
 @triton.jit
 def _cast_tile(index: tl.tensor, job: tl.tuple, rows: tl.tensor, FORMAT: tl.constexpr, TILE: tl.constexpr) -> None:
-    x, stride, cols, sink = job
+    x, stride, cols, sink, below = job
     first_row, first_col, row, col = tile_lanes(tile_corner(index, cols, TILE), FORMAT, TILE)
-    values = load_tile(x, stride, row, col, (row < rows)[:, None] & (col < cols)[None, :])
+    mask = (row < rows)[:, None] & (col < cols)[None, :]
+    if below is None:
+        values = load_tile(x, stride, row, col, mask)
+    else:
+        starts = x + row * stride
+        for i in tl.static_range(len(below)):
+            starts = tl.where(row >= below[i][2], below[i][0] + (row - below[i][2]) * below[i][1], starts)
+        values = widen(tl.load(starts[:, None] + col[None, :], mask, other=0.0))
     store_tiles((values,), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT)
 
 
@@ -110,10 +118,15 @@ def _recast_plan(source: Spec, request: Request, device: Capabilities) -> TilePl
     return TilePlan.of(recast_kernel, "cast", options, device, (request, False, False))
 
 
-def cast(request: Request, x: Tensor, out: Outputs, scale: Tensor | None, amax: Tensor | None) -> None:
+def cast(
+    request: Request, x: Tensor, out: Outputs, scale: Tensor | None, amax: Tensor | None, below: tuple[Tensor, ...] = ()
+) -> None:
     plan, launch = _cast_plan(request, scale is not None, amax is not None, capabilities(x.device))
-    rows, cols = row_count(x), x.shape[-1]
-    job = _Cast(*strided_rows(x), cols, plan.sink(out, rows, cols, scale, amax, x.device))
+    rows, cols, others = row_count(x), x.shape[-1], []
+    for part in below:
+        others.append((*strided_rows(part), rows))
+        rows += part.shape[0]
+    job = _Cast(*strided_rows(x), cols, plan.sink(out, rows, cols, scale, amax, x.device), tuple(others) or None)
     submit("casts", launch, (job, rows, out))
 
 

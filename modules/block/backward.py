@@ -8,7 +8,7 @@ from torch import Tensor
 from te_norms.activations.dispatch import activation_backward, activation_forward
 from te_norms.activations.types import NO_REBUILD
 from te_norms.gemm.stage import decoded, prepare
-from te_norms.modules.block.layer import Delivery, Layer, layer_backward, layer_forward_again, with_joined_weight
+from te_norms.modules.block.layer import Delivery, Layer, layer_backward, layer_forward_again, with_paired_weight
 from te_norms.modules.block.plan import Plan
 from te_norms.modules.block.tensors import Inputs, Results, Saved, Source
 from te_norms.modules.parallel import column
@@ -88,8 +88,9 @@ def _result_gradient(plan: Plan, saved: Saved, grads: Results, slot: Slot) -> tu
 
 def _check_parameters(saved: Saved, device: torch.device) -> None:
     for layer in saved.layers:
-        for weight in layer.weight_parts:
-            check_saved("a weight", weight, layer.weight_shape, device)
+        surplus = sum([part.shape[0] for part in layer.weight_parts]) - layer.weight_shape[0]
+        for part in layer.weight_parts:
+            check_saved("a weight", part, (part.shape[0] - surplus, layer.weight_shape[1]), device)
         check_saved("a bias", layer.bias, layer.weight_shape[:1], device)
     if saved.source is not None:
         check_saved("the input", saved.source.x, saved.input_shape, device)
@@ -101,7 +102,7 @@ def backward_pass(
     plan: Plan, saved: Saved, grads: Results, slots: tuple[GemmSlots, ...], deliveries: tuple[Delivery | None, ...]
 ) -> Inputs:
     """The gradient of each input that needs one."""
-    saved = saved._replace(layers=tuple(map(with_joined_weight, plan.layers, saved.layers)))
+    saved = saved._replace(layers=tuple(map(with_paired_weight, plan.layers, saved.layers)))
     if (incoming := grads.of_last_stage()) is not None:
         _check_parameters(saved, incoming.device)
     first, others, gradient, of_heads = Layer(), [Layer()] * (len(plan.layers) - 1), None, None

@@ -27,7 +27,7 @@ class Context(NamedTuple):
     plan: Plan
     device: torch.device
     slots: Slots | Described
-    state: ScalingState | None
+    states: list[ScalingState]
     deliveries: tuple[Delivery, ...] | None
     defers: bool  # the weights' gradients wait for `backward_dw`
 
@@ -86,11 +86,11 @@ class Block(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         incoming = Results(*grads).of_last_stage() if grads[0] is None else grads[0]
         refuse_unusual_backward(incoming)
-        plan, device, slots, state, deliveries, _ = ctx.context
+        plan, device, slots, states, deliveries, _ = ctx.context
         # Asking what this pass needs takes host time, so a lone pass that can only waste work does not.
         if (ctx.has_run or deliveries is not None or backward_keeps_graph()) and not is_tracing():
             plan = _plan_for_this_pass(ctx)
-        if state is not None and incoming is not None:
+        for state in states if incoming is not None else ():
             state.note_gradient_amax()
         run = replayed if plan.call.structure.sharding is None and deliveries is None else called
         return None, None, *run(_backward, (plan, deliveries), device, ctx.places, (grads, ctx.saved_tensors), slots)

@@ -4,17 +4,16 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
-from te_norms.gemm.stage import LinearPlan, forward_product, input_gradient, prepare, weight_gradient
+from te_norms.gemm.stage import LinearPlan, forward_product, input_gradient, weight_gradient
+from te_norms.modules.block.joining import prepare_parts, stand_in_for
 from te_norms.modules.parallel import column
 from te_norms.modules.parallel.collectives import pair_halves
 from te_norms.modules.parallel.sharding import Sharding
 from te_norms.quantization.cast import cast
 from te_norms.quantization.outputs import Matrix, Outputs, Request
 from te_norms.quantization.slots import Slot
-from te_norms.runtime.steps import from_torch
 
 _Upstream = TypeVar("_Upstream")
 # Takes the GEMM of a weight's gradient and its two operands, and returns what autograd should get.
@@ -27,7 +26,16 @@ class Layer(NamedTuple):
     weight: Any = None
     bias: Any = None
     operand: Outputs | None = None  # the weight as its GEMMs read it, if that is ready
-    parts: tuple[Tensor, ...] = ()  # the parameters that the weight was joined from
+    parts: tuple[Tensor, ...] = ()  # the parameters that the weight was made from
+
+    @classmethod
+    def joined(cls, weights: tuple[Tensor, ...], bias: Tensor | None) -> "Layer":
+        """The layer whose weight is `weights`, one above the other."""
+        return cls(weights[0], bias) if len(weights) == 1 else cls(stand_in_for(weights), bias, None, weights)
+
+    def sources(self) -> tuple[Tensor, ...]:
+        """What holds the weight's values."""
+        return self.parts if len(self.parts) > 1 else (self.weight,)
 
 
 class LayerPlan(NamedTuple):
@@ -50,7 +58,7 @@ class SavedLayer(NamedTuple):
 
 
 def with_operand(plan: LayerPlan, layer: Layer, slot: Slot) -> Layer:
-    return layer if layer.operand else layer._replace(operand=prepare(plan.gemms.weight, layer.weight, slot))
+    return layer if layer.operand else layer._replace(operand=prepare_parts(plan.gemms.weight, layer.sources(), slot))
 
 
 def _as_requested(request: Request, product: Tensor) -> Outputs:
@@ -70,26 +78,22 @@ def layer_forward(plan: LayerPlan, layer: Layer, x: Outputs, rows: int, request:
         gemms.for_backward(weight) if gemms.needs.input and gemms.weight_rebuild is None else None,
     )
     if plan.runs_again or gemms.weight_rebuild is not None:
-        parts = layer.parts if plan.saves_parts and layer.parts else (layer.weight,)
+        parts = layer.parts if plan.saves_parts and layer.parts else layer.sources()
         saved = saved._replace(
             weight_parts=parts, weight_scale=weight.scale, bias=layer.bias if plan.runs_again else None
         )
     return _as_requested(request, forward_product(gemms, x, weight, layer.bias, rows, *layer.weight.shape)), saved
 
 
-def with_joined_weight(plan: LayerPlan, saved: SavedLayer) -> SavedLayer:
-    """Makes the saved parts one weight again. Backward starts with this."""
-    parts = saved.weight_parts
-    if len(parts) > 1:
-        dtype = parts[0].dtype if all(part.dtype == parts[0].dtype for part in parts) else torch.float32
-        parts = (from_torch(saved.weight_shape, dtype, torch.cat, parts),)
-    if parts and plan.saves_parts and plan.sharding is not None and plan.sharding.pairs_halves:
-        parts = (pair_halves(parts[0], plan.sharding),)
-    return saved._replace(weight_parts=parts)
+def with_paired_weight(plan: LayerPlan, saved: SavedLayer) -> SavedLayer:
+    """Trades a saved shard's rows again, as forward did. Backward starts with this."""
+    if saved.weight_parts and plan.saves_parts and plan.sharding is not None and plan.sharding.pairs_halves:
+        return saved._replace(weight_parts=(pair_halves(saved.weight_parts[0], plan.sharding),))
+    return saved
 
 
 def _cast_weight_again(saved: SavedLayer, request: Request) -> Outputs:
-    return prepare(request, saved.weight_parts[0], Slot(saved.weight_scale))
+    return prepare_parts(request, saved.weight_parts, Slot(saved.weight_scale))
 
 
 def layer_forward_again(plan: LayerPlan, saved: SavedLayer, x: Outputs, rows: int) -> Tensor:

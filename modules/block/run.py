@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_norms.gemm.stage import prepare
 from te_norms.modules.block.function import Block, Context, apply_to_plain_tensors
+from te_norms.modules.block.joining import prepare_parts
 from te_norms.modules.block.plan import Call, Plan, plan_block
 from te_norms.modules.block.tensors import Inputs
 from te_norms.modules.block.weight_gradients import Accumulation, deliveries_for, with_main_grad_dtypes
 from te_norms.quantization.cast import cast
-from te_norms.quantization.delayed import EagerScaling, Scaling, ScalingState
+from te_norms.quantization.delayed import EagerScaling, Scaling, Slots
 from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.recall import may_see_backward
 from te_norms.quantization.reference import STEP_WITHOUT_GRADIENT
@@ -24,16 +24,21 @@ from te_norms.runtime.ops import graph_entry
 from te_norms.runtime.steps import launched_together
 
 _NO_SLOTS = describe((GemmSlots(), GemmSlots()))
+Scalings = tuple[Scaling, ...]  # that of each module whose layers are in the block; none without delayed scaling
 
 
-def _slots_for(scaling: Scaling | None, records: bool, casts: bool) -> Any:
-    if scaling is None:
+def _slots(scalings: Scalings, records: bool) -> Slots:
+    return tuple([gemm for scaling in scalings for gemm in scaling.slots(records)])
+
+
+def _slots_for(scalings: Scalings, records: bool, casts: bool) -> Any:
+    if not scalings:
         return _NO_SLOTS
     if not casts:  # calibration
-        return tuple(GemmSlots(*(Slot(None, slot.amax) for slot in gemm)) for gemm in scaling.slots(records))
-    if isinstance(scaling, EagerScaling):
-        return scaling.recording if records else scaling.reading
-    return scaling.slots(records)
+        return tuple(GemmSlots(*(Slot(None, slot.amax) for slot in gemm)) for gemm in _slots(scalings, records))
+    if len(scalings) == 1 and isinstance(scalings[0], EagerScaling):
+        return scalings[0].recording if records else scalings[0].reading
+    return _slots(scalings, records)
 
 
 def _with_both_directions(plan: Plan, inputs: Inputs) -> Inputs:
@@ -57,19 +62,19 @@ def _with_cached_weights(plan: Plan, inputs: Inputs, cache: list[Outputs], slots
         requests = [layer.gemms.weight._replace(columnwise=True, keep_scale=True) for layer in plan.layers]
         with torch.inference_mode(False), torch.no_grad(), launched_together("casts"):
             casts = zip(requests, inputs.layers, slots, strict=False)
-            operands = [prepare(request, layer.weight, gemm.weight) for request, layer, gemm in casts]
+            operands = [prepare_parts(request, layer.sources(), gemm.weight) for request, layer, gemm in casts]
         cache += operands
     return inputs._replace(
         layers=tuple(each._replace(operand=at) for each, at in zip(inputs.layers, cache, strict=True))
     )
 
 
-def _end_step_without_gradient(x: Tensor, scaling: Scaling, state: ScalingState | None) -> None:
+def _end_step_without_gradient(x: Tensor, scaling: Scaling) -> None:
     """For a frozen module, which no backward reaches: an update skips a module whose gradient amaxes are all 0."""
     if (amax := scaling.slots(True)[0].gradient.amax) is not None:
         cast(Request(torch.float32), x.new_full((1,), STEP_WITHOUT_GRADIENT, dtype=torch.float32), None, amax)
-    if state is not None:
-        state.note_gradient_amax()
+    if isinstance(scaling, EagerScaling) and scaling.state is not None:
+        scaling.state.note_gradient_amax()
 
 
 @graph_entry
@@ -77,7 +82,7 @@ def run_block(
     call: Call,
     inputs: Inputs,
     described: Described | None,
-    scaling: Scaling | None,
+    scalings: Scalings,
     calibrating: bool,
     weight_cache: list[Outputs] | None,
     accumulations: tuple[Accumulation, ...] | None,
@@ -94,20 +99,21 @@ def run_block(
         gradient_dtypes = with_main_grad_dtypes(gradient_dtypes, accumulations)
         deliveries = deliveries_for(inputs.layers, accumulations, deferred)
     casts = call.scheme is not None
-    maybe_unset = scaling.maybe_unset if scaling is not None and casts else None
+    maybe_unset = sum([scaling.maybe_unset for scaling in scalings], ()) if scalings and casts else None
     plan = plan_block(call, capabilities(device), gradient_dtypes, maybe_unset, weight_cache is not None)
 
     if inputs.operand is not None:
         inputs = _with_both_directions(plan, inputs)
     if weight_cache is not None:
         # A reentrant checkpoint's recompute will find the cache filled, so its first forward records the amax.
-        slots = _NO_SLOTS.nest if scaling is None else scaling.slots(may_see_backward() or calibrating)
+        slots = _slots(scalings, may_see_backward() or calibrating) or _NO_SLOTS.nest
         inputs = _with_cached_weights(plan, inputs, weight_cache, slots)
-    state = scaling.state if isinstance(scaling, EagerScaling) else None
-    if scaling is not None and training and not any(gradient_dtypes):
-        _end_step_without_gradient(inputs.x, scaling, state)
-    slots = _slots_for(scaling, training or calibrating, casts)
-    context = Context(plan, device, slots, state, deliveries, deferred is not None)
+    if training and not any(gradient_dtypes):
+        for scaling in scalings:
+            _end_step_without_gradient(inputs.x, scaling)
+    slots = _slots_for(scalings, training or calibrating, casts)
+    states = [each.state for each in scalings if isinstance(each, EagerScaling) and each.state is not None]
+    context = Context(plan, device, slots, states, deliveries, deferred is not None)
     if described is not None and described.nest is inputs and described.layouts is not None:
         return apply_to_plain_tensors(context, described, *flat)
     return Block.apply(context, inputs, *flat)

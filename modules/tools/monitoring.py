@@ -25,7 +25,7 @@ from te_norms.runtime.internals import DispatchMode, argument_names, current_nod
 from te_norms.runtime.options import decode, encode
 from te_norms.runtime.shapes import as_matrix
 
-_CASTING_OPS = ("cast", "norm_forward", "activation_forward", "activation_backward", "heads_backward")
+_CASTING_OPS = ("cast", "cast_joined", "norm_forward", "activation_forward", "activation_backward", "heads_backward")
 _ROUNDING_SLACK = 1 + 2.0**-20  # an exact scale can put the amax itself a last bit above the limit
 
 

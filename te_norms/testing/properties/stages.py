@@ -1,6 +1,7 @@
 """The padded, swizzled and transposed operands that modules ask of each stage, against the oracle."""
 
 import torch
+from hypothesis import strategies as st
 from torch import Tensor
 
 import te_norms as te
@@ -9,7 +10,7 @@ from te_norms.activations.types import ACTIVATIONS
 from te_norms.gemm.stage import LinearPlan, Needs, plan_linear
 from te_norms.norms.dispatch import norm_forward, norm_rebuild
 from te_norms.norms.types import NormOptions
-from te_norms.quantization.cast import cast
+from te_norms.quantization.cast import cast, cast_joined
 from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.recipes import Recipe
 from te_norms.quantization.slots import GemmSlots
@@ -61,6 +62,14 @@ def cast_stage_equals_oracle(trial: Trial, setup: str, geometry: Geometry) -> No
         assert_outputs(cast(request, x, slot.scale, slot.amax), x, request, slot, f"the {name}'s ")
 
 
+def joined_cast_equals_oracle(trial: Trial, setup: str, parts: int, geometry: Geometry) -> None:
+    request, slot, width = linear_plan(setup).weight, slot_for(trial, setup), trial.shape(geometry)[-1]
+    heights = trial.draw("heights", st.lists(st.sampled_from((3, 21, 50)), min_size=parts, max_size=parts))
+    first, second, *third = (trial.tensor(f"part {i}", (rows, width), BF16) for i, rows in enumerate(heights))
+    out = cast_joined(request, first, second, third[0] if third else None, slot.scale, slot.amax)
+    assert_outputs(out, torch.cat((first, second, *third)), request, slot)
+
+
 def norm_stage_equals_oracle(trial: Trial, setup: str, centered: bool, adds: bool, geometry: Geometry) -> None:
     plan, slot = linear_plan(setup), slot_for(trial, setup)
     assert plan.input_rebuild is not None
@@ -107,6 +116,7 @@ def activation_stage_equals_oracle(trial: Trial, setup: str, name: str, geometry
 _EACH = len(SETUPS)
 CASES = [
     *cases_of(cast_stage_equals_oracle, _EACH, 2 * _EACH, setup=tuple(SETUPS), geometry=(RAGGED, RAGGED, ALIGNED)),
+    *cases_of(joined_cast_equals_oracle, 3, _EACH, setup=tuple(SETUPS), parts=(2, 3), geometry=(RAGGED, ALIGNED)),
     *cases_of(
         norm_stage_equals_oracle,
         _EACH,

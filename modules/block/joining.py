@@ -1,0 +1,53 @@
+"""A layer whose weight is several parameters, one above the other. They are cast side by side, with no copy first."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_norms.gemm.stage import prepare
+from te_norms.quantization.cast import cast_joined
+from te_norms.quantization.outputs import Outputs, Request
+from te_norms.quantization.slots import Slot
+from te_norms.runtime.checks import check_companion, check_float_tensor
+from te_norms.runtime.ops import graph_entry
+from te_norms.runtime.steps import from_torch
+
+
+def _joined_kind(parts: Sequence[Tensor]) -> tuple[tuple[int, int], torch.dtype]:
+    dtype = functools.reduce(torch.promote_types, [part.dtype for part in parts])
+    return (sum([part.shape[0] for part in parts]), parts[0].shape[1]), dtype
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *parts: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.sizes = [part.shape[0] for part in parts]
+        shape, dtype = _joined_kind(parts)
+        return torch.empty_strided(shape, (0, 0), dtype=dtype, device=parts[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        return (None,) * len(ctx.sizes) if gradient is None else gradient.split(ctx.sizes)
+
+
+@graph_entry
+def stand_in_for(parts: tuple[Tensor, ...]) -> Tensor:
+    """A tensor that has the joined weight's shape and takes its gradient, but holds no values."""
+    first = parts[0]
+    check_float_tensor("a part of the weight", first)
+    for part in parts:
+        check_companion("a part of the weight", part, (*part.shape[:1], first.shape[-1]), first)
+    return _Join.apply(*parts)
+
+
+def prepare_parts(request: Request, parts: Sequence[Tensor], slot: Slot) -> Outputs:
+    """`prepare` for the weight that `parts` make up."""
+    if len(parts) == 1:
+        return prepare(request, parts[0], slot)
+    if request.spec is not None and len(parts) <= 3 and all(part.dtype == parts[0].dtype for part in parts):
+        return cast_joined(request, parts[0], parts[1], parts[2] if len(parts) == 3 else None, *slot)
+    return prepare(request, from_torch(*_joined_kind(parts), torch.cat, tuple(parts)), slot)
