@@ -27,6 +27,13 @@ class Fault(NamedTuple):
 
 FAULTS = (
     Fault(
+        "a rotation that is not transposed in backward",
+        "te_norms/rope/kernels.py",
+        "x[1] * (sin[1] if TRANSPOSED else sin[0])",
+        "x[1] * sin[0]",
+        "kernels and heads_match",
+    ),
+    Fault(
         "a short amax buffer",
         "quantization/sink.py",
         "round_up(rows, full.pad) + round_up(cols, full.pad)",

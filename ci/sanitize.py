@@ -24,7 +24,9 @@ from te_norms.gemm import direct, hopper  # noqa: E402
 from te_norms.gemm.availability import current_capabilities  # noqa: E402
 from te_norms.norms.dispatch import norm_forward, norm_rebuild  # noqa: E402
 from te_norms.norms.types import NormOptions  # noqa: E402
-from te_norms.quantization.cast import cast  # noqa: E402
+from te_norms.quantization.cast import cast, cast_joined  # noqa: E402
+from te_norms.rope.dispatch import heads_backward, heads_forward  # noqa: E402
+from te_norms.rope.types import Heads  # noqa: E402
 from te_norms.runtime.launch import Launch  # noqa: E402
 from te_norms.runtime.steps import launched_together  # noqa: E402
 from te_norms.testing.properties.stages import linear_plan  # noqa: E402
@@ -49,6 +51,11 @@ def run_stages(setup: str, hidden: int, device: str) -> None:
     del held
     if setup == "blockwise":
         cast(plan.weight, x, *slot)
+    cast_joined(plan.weight, x, x[:70], x[:3], *slot)
+    heads = Heads(2, 1, 1, hidden, rotary=48, norm="LayerNorm" if "delayed" in setup else None)
+    qkv, table, gain = randn(ROWS, 4 * hidden, device=device), x[:19, :48], vector[:hidden]
+    split, sums = heads_forward(heads, qkv, *[gain] * 4, table, table), (heads.norm and x.dtype,) * 4
+    heads_backward(heads, plan.gradient, sums, *split, qkv, gain, gain, table, table, *slot)
     halves, dy = randn(ROWS, 2 * hidden, device=device), randn(ROWS, hidden, device=device)
     out = activation_forward(act, plan.input, halves, None, None, *slot)
     activation_backward(act, plan.gradient, plan.input_rebuild, dy, halves, None, None, out.scale, *slot)
@@ -65,6 +72,12 @@ def run_unpadded_casts(device: str) -> None:
     x, quantizer = randn(ROWS, WIDTH, device=device), te.MXFP8Quantizer(torch.float8_e4m3fn)
     quantizer(x).dequantize()
     te.poly_norm(x, randn(3, device=device), randn(1, device=device), quantizer=quantizer)
+
+
+def run_losses(device: str) -> None:
+    x, target = randn(ROWS, WIDTH, device=device), torch.arange(ROWS, device=device)
+    te.cross_entropy(x, target, label_smoothing=0.1).backward()
+    te.linear_cross_entropy(x, randn(203, WIDTH, device=device), target, recipe="current").backward()
 
 
 def run_scale_update(device: str) -> None:
@@ -103,6 +116,7 @@ def launch_everything(device: str) -> set[str]:
         run_ops(ROWS, REREAD, device)
         run_ops(3, WIDE, device)
         run_unpadded_casts(device)
+        run_losses(device)
         run_scale_update(device)
     return {call.args[0].kernel.fn.__name__ for call in launches.call_args_list}
 

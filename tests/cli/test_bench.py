@@ -127,6 +127,17 @@ def test_model_table(tmp_path, case):
     assert set(rows_of(data, "model")[case]) == {"torch", "ours delayed", "ours current"}
 
 
+def test_jobs_table(tmp_path):
+    pytest.importorskip("transformers")
+    status, data = run_tiny(tmp_path, "jobs", recipes=("current",))
+    rows = rows_of(data, "jobs")
+    assert (status, errors_in(data), set(rows["vit-l-layers"])) == (0, [], {"torch", "ours current"})
+    llama = rows["llama1b-model"]
+    assert {"ours current", "ours current fused head", "ours current FP8 head"} < set(llama)
+    ours, plain = llama["ours current varying length"], llama["torch varying length"]
+    assert ours["speedup"]["eager_bf16"] == plain["microseconds"] / ours["microseconds"]
+
+
 def test_ratios_are_taken_within_a_recipe(tmp_path):
     times = {
         Entrant("torch"): 120,

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from te_norms.cli import UsageError
-from te_norms.cli.bench import kernels, model, modules, peers, timing, warm
+from te_norms.cli.bench import jobs, kernels, model, modules, peers, timing, warm
 from te_norms.cli.bench.plan import OURS, WIDTHS, Settings
 from te_norms.cli.bench.report import Report
 from te_norms.cli.bench.tables import TABLES
@@ -34,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     names("--tables", list(TABLES), "the tables, in the order to run them")
     names("--ops", kernels.OPS, "rows of the kernel table")
-    names("--cases", [*modules.NAMES, *model.CASES], "rows of the module and model tables")
-    names("--recipes", list(RECIPES), "by default all, and for gpt2m-ragged and the model table the first two")
+    names("--cases", [*modules.NAMES, *model.CASES, *jobs.CASES], "rows of the module, model and jobs tables")
+    names("--recipes", list(RECIPES), "by default all for one block, and otherwise the main ones")
     names("--peers", list(peers.PEERS), "by default all that are installed; with no name, none", nargs="*")
     number("--widths", None, f"of the norm kernels (default: {' '.join(map(str, WIDTHS))})", "+")
     number("--detail-widths", [4096], "the widths that are also timed with torch.compile, and profiled", "+")
@@ -54,6 +54,7 @@ def _chosen_tables(arguments: argparse.Namespace) -> list[str]:
         "kernels": "--ops" if arguments.ops else "--widths" if arguments.widths else None,
         "modules": "--cases" if cases & set(modules.NAMES) else None,
         "model": "--cases" if cases & set(model.CASES) else None,
+        "jobs": "--cases" if cases & set(jobs.CASES) else None,
     }
     tables = arguments.tables or [table for table, flag in filtered.items() if flag] or TABLES
     for table, flag in filtered.items():
@@ -96,20 +97,20 @@ def benchmark(
     tables: Sequence[str],
     path: Path | None = None,
     profile: bool = False,
-    jobs: int = 1,
+    workers: int = 1,
     warm_seconds: float = 300,
 ) -> int:
     """Returns 1 if te_norms failed anywhere. A peer's failure is only reported."""
-    if "model" in tables and model.HUGGING_FACE in (settings.cases or model.CASES):
+    if "jobs" in tables or ("model" in tables and model.HUGGING_FACE in (settings.cases or model.CASES)):
         settings = dataclasses.replace(settings, peers=(*settings.peers, "transformers"))
     for table in tables:
         if not any(TABLES[table].rows(settings)):
             raise UsageError(f"the filters leave no row of the {table} table")
-    with warm.warming(settings, tables, jobs, warm_seconds) if jobs > 1 else contextlib.nullcontext():
+    with warm.warming(settings, tables, workers, warm_seconds) if workers > 1 else contextlib.nullcontext():
         found, notes = peers.load(settings.peers)
     settings = dataclasses.replace(settings, peers=found)
 
-    with timing.session(settings.device), warm.compile_in_process() if jobs > 1 else contextlib.nullcontext():
+    with timing.session(settings.device), warm.compile_in_process() if workers > 1 else contextlib.nullcontext():
         report = Report(path, peers.environment(settings.device), notes, timing.copy_bandwidth(settings))
         for table in tables:
             _time_table(table, settings, report)

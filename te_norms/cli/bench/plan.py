@@ -74,6 +74,7 @@ class Entrant(NamedTuple):
 class Work(NamedTuple):
     calls: Sequence[Call]  # one for each set of buffers
     forward: Callable[[], Sequence[Tensor]] | None = None  # given where the memory held for backward is wanted
+    reports_peak: bool = False  # the GPU holds nothing but what this contender needs
 
 
 class Row(NamedTuple):

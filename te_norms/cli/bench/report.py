@@ -14,7 +14,11 @@ _SPEEDUPS = {"eager_bf16": "eager bf16", "best_bf16": "best bf16", "te": "te", "
 
 
 def _rivals(entrant: Entrant, cells: list[Cell]) -> dict[str, Cell]:
-    """What a contender is compared with: bf16, and for ours also each other library under the same recipe."""
+    """What a contender is compared with: bf16, and for ours also each other library under the same recipe.
+
+    A rival of the same variant takes the place of the plain one.
+    """
+    cells = [cell for variant in ("", entrant.variant) for cell in cells if cell.entrant.variant == variant]
     timed = [cell for cell in cells if cell.microseconds]
     rivals = {}
     if entrant.library == OURS:
@@ -44,6 +48,8 @@ def _record(cell: Cell, cells: list[Cell], row: Row, bandwidth: float) -> Record
         record["held_mib"] = cell.held_mib
         if "te" in rivals and rivals["te"].held_mib:
             record["held_over_te"] = cell.held_mib / rivals["te"].held_mib
+    if cell.peak_mib is not None:
+        record["peak_mib"] = cell.peak_mib
     return record
 
 
@@ -74,10 +80,15 @@ def _one_line(row: Row, records: dict[str, Record], columns: tuple[str, ...]) ->
 
 def _line_each(row: Row, records: dict[str, Record]) -> list[str]:
     headings = ["us", *(f"/{heading}" for heading in _SPEEDUPS.values()), "held MiB", "held/te"]
+    has_peaks = any("peak_mib" in record for record in records.values())
+    headings[-2:] = ["peak MiB"] if has_peaks else headings[-2:]
     lines = ["", _line(_title(row), headings, 36, 12)]
     for name, record in records.items():
         texts = [_time_and_share(record), *(_text(record.get("speedup", {}).get(key), "{:.2f}x") for key in _SPEEDUPS)]
-        texts += [_text(record.get("held_mib"), "{:.0f}"), _text(record.get("held_over_te"), "{:.2f}")]
+        if has_peaks:
+            texts.append(_text(record.get("peak_mib"), "{:.0f}"))
+        else:
+            texts += [_text(record.get("held_mib"), "{:.0f}"), _text(record.get("held_over_te"), "{:.2f}")]
         lines.append(_line(f"  {name}", texts, 36, 12))
     return lines
 

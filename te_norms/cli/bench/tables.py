@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from te_norms.cli.bench import kernels, model, modules, norms
+from te_norms.cli.bench import jobs, kernels, model, modules, norms
 from te_norms.cli.bench.plan import Row, Settings
 
 
@@ -22,4 +22,5 @@ TABLES = {
     "norms": Table(norms.rows, "bf16 in and out; microseconds and share of copy bandwidth", ("ours", "liger", "torch")),
     "modules": Table(modules.rows, "forward and backward (tokens x hidden x ffn or outputs); torch is bf16"),
     "model": Table(model.rows, "four decoder layers (batch x sequence x hidden x ffn); torch is bf16"),
+    "jobs": Table(jobs.rows, "Hugging Face models (batch x sequence); torch is bf16"),
 }

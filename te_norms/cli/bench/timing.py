@@ -29,6 +29,7 @@ class Cell:
     entrant: Entrant
     rounds: list[float] = field(default_factory=list)  # microseconds for one call
     held_mib: float | None = None
+    peak_mib: float | None = None
     error: str | None = None
     traceback: str | None = None
 
@@ -147,6 +148,14 @@ def _held_mib(work: Work, device: torch.device) -> float | None:
     return (after - before - sum(output.nbytes for output in outputs)) / MIB
 
 
+def _peak_mib(work: Work, device: torch.device) -> float | None:
+    if not work.reports_peak or device.type != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats(device)
+    work.calls[0]()
+    return torch.cuda.max_memory_allocated(device) / MIB
+
+
 def measure(row: Row, settings: Settings) -> list[Cell]:
     cells, device = [Cell(entrant) for entrant in row.entrants], settings.device
     timers = {}
@@ -163,6 +172,7 @@ def measure(row: Row, settings: Settings) -> list[Cell]:
         if cell.error is None:
             with cell.catching():
                 cell.held_mib = _held_mib(timers[cell.entrant].work, device)
+                cell.peak_mib = _peak_mib(timers[cell.entrant].work, device)
     return cells
 
 
