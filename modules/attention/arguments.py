@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from te_norms.modules.attention.masks import Band
 from te_norms.modules.attention.sequences import (
     Extent,
     Sequences,
@@ -111,14 +112,25 @@ def _from_masks(mask: Any, query: Extent, key: Extent) -> tuple[Sequences, Seque
     return sequences, sequences
 
 
+def _both_lengths(call: Call, is_self: bool) -> tuple[_Lengths, _Lengths]:
+    """In self-attention, what is left out for the keys is as for the queries."""
+    of_queries = call.cu_seqlens_q, call.cu_seqlens_q_padded, call.max_seqlen_q
+    of_keys: Any = call.cu_seqlens_kv, call.cu_seqlens_kv_padded, call.max_seqlen_kv
+    if call.cu_seqlens_q is None and (call.cu_seqlens_q_padded is not None or call.cu_seqlens_kv is not None):
+        raise ValueError("cu_seqlens_q_padded and cu_seqlens_kv need cu_seqlens_q")
+    if is_self:
+        of_keys = [own if own is not None else other for own, other in zip(of_keys, of_queries, strict=True)]
+        if call.cu_seqlens_kv is not None and call.cu_seqlens_kv is not call.cu_seqlens_q:
+            of_keys[2] = call.max_seqlen_kv
+    gaps = call.pad_between_seqs
+    return _Lengths.given(*of_queries, gaps), _Lengths.given(of_keys[0], of_keys[1], of_keys[2], gaps)
+
+
 def sequences_of(
-    call: Call, mask_type: str, is_packed: bool, is_self: bool, query: Extent, key: Extent
+    call: Call, mask_type: str, band: Band, is_packed: bool, is_self: bool, query: Extent, key: Extent
 ) -> tuple[Sequences | None, Sequences | None, bool]:
     """Those of the queries and of the keys, and whether they are known to be as long as each other."""
-    mask, gaps = call.attention_mask, call.pad_between_seqs
-    of_queries = of_keys = _Lengths.given(call.cu_seqlens_q, call.cu_seqlens_q_padded, call.max_seqlen_q, gaps)
-    if call.cu_seqlens_kv is not None or not is_self:
-        of_keys = _Lengths.given(call.cu_seqlens_kv, call.cu_seqlens_kv_padded, call.max_seqlen_kv, gaps)
+    mask, (of_queries, of_keys) = call.attention_mask, _both_lengths(call, is_self)
     as_long = True if query.shape[1] == key.shape[1] else False
     if "padding" not in mask_type:
         if is_packed:
@@ -140,9 +152,10 @@ def sequences_of(
     keys = _from_lengths("cu_seqlens_kv", of_keys, is_packed, key)
     if len(keys.totals) != len(queries.totals):
         raise ValueError(f"cu_seqlens_q has {len(queries.totals)} entries, and cu_seqlens_kv {len(keys.totals)}")
-    if is_self and as_long and is_packed:
+    takes_as_same = is_self and as_long and is_packed and band.needs_equal_lengths
+    if takes_as_same:
         check_on_device((keys.totals == queries.totals).all(), 'cu_seqlens that differ need attention_type="cross"')
-    return queries, keys, is_self and as_long and is_packed
+    return queries, keys, takes_as_same
 
 
 def _broadcast_to_scores(name: str, tensor: Tensor, query: Extent, key: Extent) -> Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -115,6 +116,8 @@ class DotProductAttention(Shardable, WithoutContextParallelism):
         check_size("layer_number", given_or(layer_number, 1))
         check_probability("attention_dropout", attention_dropout)
         check_softcap(softcap)
+        if softmax_scale is not None and not 0 < softmax_scale < math.inf:
+            raise ValueError(f"softmax_scale must be positive and finite, got {softmax_scale}")
         check_choice("qkv_format", qkv_format, FORMATS)
         check_choice("attention_type", attention_type, ("self", "cross"))
         check_choice("softmax_type", softmax_type, SOFTMAX_TYPES)
@@ -167,7 +170,8 @@ class DotProductAttention(Shardable, WithoutContextParallelism):
         hidden = arguments.arbitrary_mask(mask_type, call.attention_mask, query, key)
         bias, bias_type = arguments.checked_bias(call, is_packed, query, key), call.core_attention_bias_type
         slopes = self._slopes(call.alibi_slopes, is_packed, query) if bias_type == "alibi" else None
-        sequences = arguments.sequences_of(call, mask_type, is_packed, self.attention_type == "self", query, key)
+        is_self = self.attention_type == "self"
+        sequences = arguments.sequences_of(call, mask_type, band, is_packed, is_self, query, key)
         options = band, self.softmax_scale, self.attention_dropout if self.training else 0.0, softcap
         return Problem(*options, *sequences, hidden, bias, bias_type == "pre_scale_bias", slopes, self._sinks(query))
 

@@ -28,15 +28,12 @@ def can_run(problem: Problem, query: Tensor, value: Tensor) -> bool:
     band, width = problem.band, query.shape[-1]
     if not query.is_cuda or query.dtype == torch.float32 or problem.dropout == 1:
         return False
-    # Its diagonal ends at the bottom right, and it drops a right limit that is as long as the keys.
-    placed_rightly = problem.same_sequences or band.is_whole or (band.bottom_right and band.right <= 0)
     fits = width == value.shape[-1] and width % 8 == 0 and width <= _widest_head(query.device)
-    return placed_rightly and fits
+    return fits and (problem.same_sequences or not band.needs_equal_lengths)
 
 
 def _flash(problem: Problem, tensors: list[Tensor], totals: list[Tensor | None], longest: list[int]) -> Tensor:
     left, right = (None if side == UNLIMITED else side for side in problem.band[:2])
-    tensors = [tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in tensors]
     options = problem.dropout, right == 0, False
     return internals.flash_attention(
         *tensors, *totals, *longest, *options, scale=problem.scale, window_size_left=left, window_size_right=right

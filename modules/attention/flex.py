@@ -9,8 +9,10 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 
 from te_norms.modules.attention.problem import Problem
 from te_norms.modules.attention.sequences import Bounds
+from te_norms.runtime.internals import dynamo_config
 
 _WIDTHS = range(16, 257)
+_MOST_VARIANTS = 128
 
 
 def can_run(problem: Problem, query: Tensor, value: Tensor) -> bool:
@@ -43,7 +45,8 @@ def _flex(
 
 @functools.cache
 def _compiled() -> Callable[..., tuple[Tensor, Tensor]]:
-    return torch.compile(_flex)
+    """All layers share it, and past the limit it would hold all the scores after all."""
+    return dynamo_config(recompile_limit=_MOST_VARIANTS)(torch.compile(_flex))
 
 
 def attend(problem: Problem, bounds: Bounds, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

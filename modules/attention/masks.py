@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from numbers import Integral
+from typing import Any, NamedTuple
 
 from te_norms.runtime.checks import check_choice
 from te_norms.runtime.notices import warn_of_argument
@@ -34,6 +35,11 @@ class Band(NamedTuple):
     def is_causal(self) -> bool:
         return self.left == UNLIMITED and self.right == 0
 
+    @property
+    def needs_equal_lengths(self) -> bool:
+        """For FlashAttention, whose diagonal ends at the bottom right, and whose right side ends with the keys."""
+        return not self.is_whole and not (self.bottom_right and self.right == 0)
+
 
 def mask_type_named(name: str) -> str:
     if isinstance(name, str):
@@ -42,15 +48,16 @@ def mask_type_named(name: str) -> str:
     return name
 
 
-def _window(mask_type: str, window_size: Sequence[int] | None) -> tuple[int, int]:
+def _window(mask_type: str, window_size: Sequence[Any] | None) -> tuple[int, int]:
     causal = "causal" in mask_type
     if window_size is None:
         return UNLIMITED, 0 if causal else UNLIMITED
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise TypeError(f"window_size must be a pair (left, right), got {window_size!r}")
     left, right = window_size
-    if not isinstance(left, int) or not isinstance(right, int) or min(left, right) < UNLIMITED:
+    if not isinstance(left, Integral) or not isinstance(right, Integral) or min(left, right) < UNLIMITED:
         raise ValueError(f"each side of window_size must be an integer, 0 or more, or -1; got {window_size!r}")
+    left, right = int(left), int(right)
     if causal and right != 0:
         warn_of_argument(f"the right side of window_size is taken to be 0, since the mask type is {mask_type!r}")
         return left, 0

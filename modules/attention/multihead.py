@@ -132,7 +132,9 @@ class MultiheadAttention(ShardedByChildren):
         )  # fmt: skip
         if core.tp_size > 1 and not set_parallel_mode:
             raise ValueError(f"{core.tp_size} tensor-parallel ranks need set_parallel_mode=True")
-        self.layer_number = core.layer_number
+        self.layer_number, self.params_dtype = core.layer_number, params_dtype or torch.get_default_dtype()
+        self.hidden_size_q, self.hidden_size_kv = num_attention_heads * width, groups * width
+        self._count_own_heads(core)
 
         where = {"device": device, "params_dtype": params_dtype}
         common = {"bias": bias, "fuse_wgrad_accumulation": fuse_wgrad_accumulation, **parallel, **where}
@@ -146,7 +148,7 @@ class MultiheadAttention(ShardedByChildren):
             self.add_module(child, cls(hidden_size, sum(parts.values()), **options))
 
         self._add_qk_norms(qk_norm_type, qk_norm_eps, where)
-        query, key_value = {"query": num_attention_heads * width}, dict.fromkeys(("key", "value"), groups * width)
+        query, key_value = {"query": self.hidden_size_q}, dict.fromkeys(("key", "value"), self.hidden_size_kv)
         if attention_type == "self":
             add_projection(self._first_name(), query | key_value)
         else:
@@ -171,9 +173,10 @@ class MultiheadAttention(ShardedByChildren):
             return "layernorm_qkv" if self.input_layernorm else "qkv"
         return "layernorm_query" if self.input_layernorm else "query_layer"
 
-    @property
-    def tp_size(self) -> int:
-        return self.core_attention.tp_size
+    def _count_own_heads(self, core: Shardable) -> None:
+        self.tp_size, self.sequence_parallel = core.tp_size, core.sequence_parallel
+        self.num_attention_heads_per_partition = self.num_attention_heads // core.tp_size
+        self.num_gqa_groups_per_partition = self.num_gqa_groups // core.tp_size
 
     def _tokens(self, name: str, x: Tensor) -> tuple[int, ...]:
         """The shape of all the tokens that the projections give, of which `x` may have a share."""
@@ -194,7 +197,7 @@ class MultiheadAttention(ShardedByChildren):
 
     def _extent(self, tokens: tuple[int, ...], device: torch.device) -> Extent:
         batch_first = (1, *tokens) if self.qkv_format == "thd" else tokens[:: -1 if self.qkv_format == "sbhd" else 1]
-        return Extent((*batch_first, self.num_attention_heads // self.tp_size), device)
+        return Extent((*batch_first, self.num_attention_heads_per_partition), device)
 
     def _prepare(self, x: Tensor, encoder_output: Any, rotary: Any, call: Call) -> tuple[Problem, Any, Any]:
         """Checks a call before its projections run. Returns it, and the angles of the queries and of the keys."""
@@ -216,7 +219,7 @@ class MultiheadAttention(ShardedByChildren):
         return problem, angles, angles_for(key_freqs, layout, key_tokens, device, problem.keys)
 
     def _project(self, stream: Stream, encoder_output: Tensor | None, angles: Any, key_angles: Any) -> Results:
-        queries, keys = self.num_attention_heads // self.tp_size, self.num_gqa_groups // self.tp_size
+        queries, keys = self.num_attention_heads_per_partition, self.num_gqa_groups_per_partition
         layout = self.hidden_size_per_attention_head, keys if self.qkv_weight_interleaved else 1
         first, returns_norm = getattr(self, self._first_name()), self.input_layernorm and self.return_layernorm_output
         if encoder_output is None:

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from te_norms.modules.attention import flash
+from te_norms.modules.attention import buckets, flash
 from te_norms.modules.attention.problem import Problem
-from te_norms.modules.attention.sequences import Bounds, bounds_of
+from te_norms.modules.attention.sequences import Bounds, Sequences, bounds_of, real_tokens
 from te_norms.runtime.notices import warn_of_slow_path
 
 MOST_DENSE_SCORES = 2**24  # up to this many, compiling FlexAttention would take longer than it saves
@@ -28,12 +28,15 @@ def _sdpa(problem: Problem, query: Tensor, key: Tensor, value: Tensor, mask: Ten
     # Only the memory-efficient kernel takes fp32 or every mask, and it has no grouped heads.
     if query.is_cuda and (mask is not None or query.dtype == torch.float32 or key.shape[-1] != value.shape[-1]):
         key, value = _for_each_query_head(query, key, value)
-    tensors = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    tensors = [query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)]
+    extra = buckets.extra_tokens(tensors[0], tensors[1], mask, causal)
+    if extra != 0:
+        mask, tensors = buckets.padded(extra, mask, *tensors)
     grouped = True if query.shape[2] != key.shape[2] else False  # a symbolic bool is refused
     out = F.scaled_dot_product_attention(
-        *tensors, mask, problem.dropout, causal, scale=problem.scale, enable_gqa=grouped
+        tensors[0], tensors[1], tensors[2], mask, problem.dropout, causal, scale=problem.scale, enable_gqa=grouped
     )
-    return out.transpose(1, 2)
+    return out.transpose(1, 2)[:, : query.shape[1]] if extra != 0 else out.transpose(1, 2)
 
 
 def _added_scores(problem: Problem, bounds: Bounds) -> Tensor | None:
@@ -66,8 +69,13 @@ def _dense(problem: Problem, bounds: Bounds, query: Tensor, key: Tensor, value: 
     visible = (bounds.first[:, None, :, None] <= coordinate) & (coordinate <= bounds.last[:, None, :, None])
     if problem.hidden is not None:
         visible = visible & ~problem.hidden
+    if problem.bias is not None:
+        visible = visible & (problem.bias != -math.inf)
     blind = ~visible.any(-1, keepdim=True)
-    visible, added = visible | blind, _added_scores(problem, bounds)  # a softmax over nothing would be NaN
+    visible = visible | blind  # a softmax over nothing would be NaN
+    if problem.bias is not None:
+        problem = problem._replace(bias=problem.bias.nan_to_num(math.nan, math.inf, 0.0))
+    added = _added_scores(problem, bounds)
     if problem.softcap != 0 or problem.sinks is not None or _is_empty(query, key):
         out = _explicit(problem, query, key, value, visible, added)
     else:
@@ -78,9 +86,22 @@ def _dense(problem: Problem, bounds: Bounds, query: Tensor, key: Tensor, value: 
     return out.masked_fill(blind.transpose(1, 2), 0)
 
 
+def _aligned(x: Tensor) -> Tensor:
+    """The fused kernels load 16 bytes at a time. In a graph, the compiler sees to that."""
+    if not x.is_cuda or torch.compiler.is_compiling() or x.shape[-1] % 8:
+        return x
+    fits = x.stride(-1) == 1 and not any(step % 8 for step in (x.storage_offset(), *x.stride()[:-1]))
+    return x if fits else x.clone(memory_format=torch.contiguous_format)
+
+
+def _without_padding(x: Tensor, sequences: Sequences | None) -> Tensor:
+    """Padding may hold anything, and a weight of 0 does not hide a NaN."""
+    return x if sequences is None else x.masked_fill(~real_tokens(sequences, x)[..., None, None], 0)
+
+
 def attend(problem: Problem, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Takes and returns (batch, length, heads, width)."""
-    band = problem.band
+    band, query, key, value = problem.band, _aligned(query), _aligned(key), _aligned(value)
     has_plain_mask = band.is_whole or (band.is_causal and (problem.same_sequences or not band.bottom_right))
     if not problem.changes_scores and not _is_empty(query, key):
         if problem.queries is None and has_plain_mask:
@@ -89,6 +110,8 @@ def attend(problem: Problem, query: Tensor, key: Tensor, value: Tensor) -> Tenso
             return flash.attend(problem, query, key, value)
 
     bounds = bounds_of(band, problem.queries, problem.keys, query, key)
+    query = _without_padding(query, problem.queries)
+    key, value = _without_padding(key, problem.keys), _without_padding(value, problem.keys)
     if query.is_cuda and math.prod(query.shape[:3]) * key.shape[1] > MOST_DENSE_SCORES:
         from te_norms.modules.attention import flex  # which imports Dynamo
 

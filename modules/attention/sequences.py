@@ -46,9 +46,9 @@ def check_mask(name: str, mask: Any, device: torch.device) -> None:
 def padded_by_mask(mask: Tensor, tokens: Extent) -> Sequences:
     batch, length = tokens.shape[:2]
     check_mask("a padding mask", mask, tokens.device)
-    if mask.shape != (batch, 1, 1, length):
+    if mask.shape != (batch, *[1] * (mask.dim() - 2), length):
         raise ValueError(f"a padding mask must have shape {(batch, 1, 1, length)}, got {tuple(mask.shape)}")
-    valid = ~mask[:, 0, 0]
+    valid = ~mask.reshape(batch, length)
     return Sequences(F.pad(valid.sum(1).cumsum(0), (1, 0)), length, valid)
 
 
@@ -80,6 +80,13 @@ def packed(name: str, totals: Tensor, starts: Tensor | None, longest: int | None
     return Sequences(totals, longest, valid[None], starts)
 
 
+def real_tokens(sequences: Sequences, tokens: Tensor) -> Tensor:
+    """Which of the (batch, length) tokens are in a sequence."""
+    if sequences.valid is not None:
+        return sequences.valid
+    return torch.arange(tokens.shape[1], device=tokens.device)[None] < sequences.totals[-1]
+
+
 def _places(sequences: Sequences | None, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each token's sequence, its position among that one's tokens, and whether it is in one at all."""
     batch, length = tokens.shape[:2]
@@ -90,7 +97,7 @@ def _places(sequences: Sequences | None, tokens: Tensor) -> tuple[Tensor, Tensor
         return torch.arange(batch, device=tokens.device)[:, None], sequences.valid.cumsum(1) - 1, sequences.valid
     assert sequences.starts is not None
     sequence, position = packed_positions(sequences.starts, length)
-    return sequence[None], position[None], index < sequences.totals[-1] if sequences.valid is None else sequences.valid
+    return sequence[None], position[None], real_tokens(sequences, tokens)
 
 
 def bounds_of(band: Band, queries: Sequences | None, keys: Sequences | None, query: Tensor, key: Tensor) -> Bounds:

@@ -8,16 +8,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from te_norms.modules.attention.dot_product import UNSUPPORTED_IN_CALLS, given_or, refuse_cache
-from te_norms.modules.attention.masks import check_probability
+from te_norms.modules.attention.masks import check_probability, mask_type_named
 from te_norms.modules.attention.multihead import MultiheadAttention, ShardedByChildren, child_name
 from te_norms.modules.attention.projection import call_replicated
 from te_norms.modules.base import compute_dtype, is_under_autocast
 from te_norms.modules.mlp import LayerNormMLP
 from te_norms.modules.norm import LayerNorm, RMSNorm
+from te_norms.modules.parallel.functions import gather_tokens
 from te_norms.modules.parallel.sharding import Sharding
 from te_norms.modules.parameters import Device, InitMethod
 from te_norms.rope.angles import packed_positions
 from te_norms.runtime.checks import check_choice, refuse_unless_default
+from te_norms.runtime.internals import is_unobserved
+from te_norms.runtime.notices import warn_of_argument
 
 # These say how to overlap, and so mean nothing without `ub_tp_comm_overlap`.
 _OVERLAP_DETAILS = ("ub_overlap_ag", "ub_overlap_rs", "ub_overlap_rs_dgrad", "ub_bulk_dgrad", "ub_bulk_wgrad")
@@ -96,6 +99,7 @@ class TransformerLayer(ShardedByChildren):
         unsupported = {key: value for key, value in unsupported.items() if key not in _OVERLAP_DETAILS}
         refuse_unless_default("TransformerLayer", unsupported, _UNSUPPORTED)
         check_choice("layer_type", layer_type, ("encoder", "decoder"))
+        mask_type_named(enc_dec_attn_mask_type)
         check_probability("hidden_dropout", hidden_dropout)
         check_probability("drop_path_rate", drop_path_rate)
         skips_from_norms = apply_residual_connection_post_layernorm
@@ -142,6 +146,8 @@ class TransformerLayer(ShardedByChildren):
             hidden_size, ffn_hidden_size, layernorm_epsilon, activation=activation, activation_params=activation_params,
             name=child_name(name, "layernorm_mlp"), **common,
         )  # fmt: skip
+        self.tp_size, self.sequence_parallel = self.self_attention.tp_size, self.self_attention.sequence_parallel
+        self.kv_channels = self.self_attention.hidden_size_per_attention_head
         if output_layernorm:
             self.layernorm = (LayerNorm if normalization == "LayerNorm" else RMSNorm)(
                 hidden_size, layernorm_epsilon, **norm
@@ -149,19 +155,28 @@ class TransformerLayer(ShardedByChildren):
 
     def _token_sharding(self) -> Sharding | None:
         """Set if each rank has some of the tokens."""
-        parallel = self.layernorm_mlp._parallel
+        parallel = getattr(getattr(self.self_attention, "core_attention", None), "_parallel", None)
         return None if parallel is None or parallel.sequence_dim is None else parallel.sharding
 
+    def _check_shards_alike(self) -> None:
+        sharding, mlp = self._token_sharding(), self.layernorm_mlp
+        if isinstance(mlp, LayerNormMLP) and isinstance(self.self_attention, MultiheadAttention):
+            of_mlp = None if mlp._parallel is None else mlp._parallel.sequence_dim
+            if of_mlp != (None if sharding is None else sharding.sequence_dim):
+                raise ValueError("a layer's attention and its MLP must be sharded with the same sequence_dim")
+
     def _kept_paths(self, branch: Tensor, starts: Tensor | None) -> Tensor:
-        """A factor for each token, which is the same throughout a sequence."""
+        """A factor for each token, which is the same throughout a sequence, on whichever ranks that lies."""
+        sharding, sample_dim = self._token_sharding(), self.attn_input_format.find("b")
+        shape = [size if dim == sample_dim else 1 for dim, size in enumerate(branch.shape)]
+        shape = shape if starts is None else [len(starts) - 1, 1]
+        kept = F.dropout(branch.new_ones(shape, dtype=torch.float32), self.drop_path_rate)
+        if sharding is not None and sharding.sequence_dim != sample_dim:
+            kept = gather_tokens(kept, sharding).narrow(sharding.token_dim, 0, shape[sharding.token_dim])
         if starts is None:
-            sample_dim = self.attn_input_format.index("b")
-            shape = [size if dim == sample_dim else 1 for dim, size in enumerate(branch.shape)]
-            return F.dropout(branch.new_ones(shape, dtype=torch.float32), self.drop_path_rate)
-        sharding, tokens = self._token_sharding(), len(branch)
+            return kept
         ranks, rank = (1, 0) if sharding is None else (sharding.size, sharding.rank)
-        sequence = packed_positions(starts, tokens * ranks)[0].view(ranks, tokens)[rank]
-        return F.dropout(branch.new_ones((len(starts) - 1, 1), dtype=torch.float32), self.drop_path_rate)[sequence]
+        return kept[packed_positions(starts, len(branch) * ranks)[0].view(ranks, -1)[rank]]
 
     def _dropped(self, branch: Tensor, starts: Tensor | None = None, drops_path: bool = True) -> Tensor:
         if self.training and self.hidden_dropout > 0:
@@ -171,8 +186,19 @@ class TransformerLayer(ShardedByChildren):
         return branch
 
     def _branch(self, module: Any, x: Tensor, stream: Tensor | None, **options: Any) -> tuple[Tensor, Tensor]:
-        """What a module with a norm makes of `x + stream`, and what that is to be added to."""
-        return module(x, residual=stream, return_residual=True, **options)[:2]
+        """What `module` makes of `x + stream`, and what that is to be added to."""
+        has_norm = type(module) is LayerNormMLP or (type(module) is MultiheadAttention and module.input_layernorm)
+        if has_norm and is_unobserved(module) and not module.return_bias:
+            out, *normed, stream = module(x, residual=stream, return_residual=True, **options)
+        else:  # as Transformer Engine calls it, which is what a hook or a replacement expects
+            stream = x if stream is None else x + stream
+            results = module(stream, **options)
+            out, *normed = results if isinstance(results, tuple) else (results,)
+            if normed and getattr(module, "return_bias", True):
+                bias, *normed = normed
+                out = out if bias is None or bias.numel() == 0 else out + bias
+        assert stream is not None
+        return out, normed[0] if normed and self.apply_residual_connection_post_layernorm else stream
 
     def forward(
         self,
@@ -215,10 +241,13 @@ class TransformerLayer(ShardedByChildren):
         refuse_unless_default("TransformerLayer", unsupported, UNSUPPORTED_IN_CALLS)
         refuse_cache("TransformerLayer", inference_params)
         is_decoder, returns_pair = self.layer_type == "decoder", residual is not None or return_residual
-        if is_decoder != (encoder_output is not None):
-            raise ValueError(
-                f"layer_type={self.layer_type!r} {'needs an' if is_decoder else 'takes no'} encoder_output"
-            )
+        if is_decoder and encoder_output is None:
+            raise ValueError('layer_type="decoder" needs an encoder_output')
+        for_cross = encoder_output, enc_dec_attn_mask, enc_dec_attn_mask_type, enc_dec_window_size
+        has_own_keys = cu_seqlens_kv is not None and cu_seqlens_kv is not cu_seqlens_q
+        if not is_decoder and (has_own_keys or any([argument is not None for argument in for_cross])):
+            warn_of_argument('encoder_output, enc_dec_* and cu_seqlens_kv are read only if layer_type is "decoder"')
+        self._check_shards_alike()
         if returns_pair and self.output_layernorm:
             raise ValueError("residual and return_residual cannot be combined with output_layernorm=True")
         x = hidden_states
@@ -238,10 +267,7 @@ class TransformerLayer(ShardedByChildren):
         )  # fmt: skip
         starts = given_or(cu_seqlens_q_padded, cu_seqlens_q) if self.attn_input_format == "thd" else None
 
-        if self.output_layernorm:
-            branch, stream = self.self_attention(x, **own), x
-        else:
-            branch, stream = self._branch(self.self_attention, x, residual, **own)
+        branch, stream = self._branch(self.self_attention, x, residual, **own)
         if self.parallel_attention_mlp:
             out, stream = self._branch(self.layernorm_mlp, stream, None, is_first_microbatch=is_first_microbatch)
             branch = branch + out

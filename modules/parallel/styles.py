@@ -194,4 +194,5 @@ class AttentionParallel(_Style):
             self._distribute(norm, {}, device_mesh)
         self._distribute(module.core_attention, {"softmax_offset": 0}, device_mesh)
         self._join(module.core_attention, device_mesh, False)
+        module._count_own_heads(module.core_attention)
         return module

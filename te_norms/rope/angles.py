@@ -10,7 +10,7 @@ from te_norms.runtime.checks import check_device, check_on_device
 FORMATS = ("sbhd", "bshd", "thd")
 
 
-def check_indices(name: str, indices: Tensor, device: torch.device, length: int | None = None) -> None:
+def check_indices(name: str, indices: Tensor | None, device: torch.device, length: int | None = None) -> None:
     if not isinstance(indices, Tensor) or indices.dtype not in (torch.int32, torch.int64):
         found = indices.dtype if isinstance(indices, Tensor) else type(indices).__name__
         raise TypeError(f"{name} must be an int32 or int64 tensor, got {found}")
@@ -54,7 +54,6 @@ def token_angles(
     """
     table = _as_table(freqs, device)
     if starts is not None:
-        check_indices("cu_seqlens", starts, device)
         sequence, positions = packed_positions(starts, tokens[0])
         if lengths is not None:
             positions = torch.where(positions < lengths[sequence], positions, 0)

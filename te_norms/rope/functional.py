@@ -8,12 +8,12 @@ from torch import Tensor
 from te_norms.quantization.outputs import Request
 from te_norms.quantization.slots import Slot
 from te_norms.rope import torch_path
-from te_norms.rope.angles import FORMATS, token_angles
+from te_norms.rope.angles import FORMATS, check_indices, token_angles
 from te_norms.rope.dispatch import heads_forward
 from te_norms.rope.stage import check_heads, head_gradients
 from te_norms.rope.types import HeadGradients, Heads, HeadTensors, SplitHeads
-from te_norms.runtime.checks import check_choice, check_input, refuse_unless_default
-from te_norms.runtime.notices import warn_of_slow_path
+from te_norms.runtime.checks import check_choice, check_input, check_on_device, refuse_unless_default
+from te_norms.runtime.notices import warn_of_argument, warn_of_slow_path
 from te_norms.runtime.ops import graph_entry
 from te_norms.runtime.replay import is_rehearsal, replayed
 from te_norms.runtime.transforms import refuse_unusual_backward
@@ -96,7 +96,13 @@ def apply_rotary_pos_emb(
     check_input(t, "t")
     if t.dim() != len(tensor_format) or t.shape[-2] == 0:
         raise ValueError(f"t must have the dimensions {tensor_format!r}, and some heads, got shape {tuple(t.shape)}")
-    if (cu_seqlens is not None) != (tensor_format == "thd"):
-        raise ValueError(f'cu_seqlens goes with tensor_format="thd", and that needs it; got {tensor_format!r}')
+    if tensor_format == "thd":
+        check_indices("cu_seqlens", cu_seqlens, t.device)
+        assert cu_seqlens is not None
+        fits = (cu_seqlens.diff() >= 0).all() & (cu_seqlens[0] == 0) & (cu_seqlens[-1] <= len(t))
+        check_on_device(fits, "cu_seqlens must rise from 0, within the tokens")
+    elif cu_seqlens is not None:
+        warn_of_argument(f"cu_seqlens is not read under tensor_format={tensor_format!r}")
+        cu_seqlens = None
     angles = token_angles(freqs, tensor_format, t.shape[:-2], t.device, cu_seqlens, start_positions)
     return rotate(t, angles, bool(interleaved), tensor_format == "sbhd")

@@ -57,13 +57,13 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
     },
     "normed_heads": {"plain": (16, 128, 4)},
     "normed_heads_backward": {
-        "both": (32, 128, 8),
+        "both": (64, 128, 8),
         "both_lines": (32, 128, 8),
         "measure": (16, 128, 4),
         "measure_lines": (32, 128, 8),
         "plain": (32, 128, 8),
     },
-    "logit_gradient": {"both_128": (128, 128, 4, 32), "plain": (8, 512, 4)},
+    "logit_gradient": {"both": (128, 64, 4), "both_128": (128, 128, 4, 64), "plain": (8, 512, 4)},
     "norm_rebuild": {
         "both": (64, 128, 4),
         "columns": (64, 128, 4, 0, 128),

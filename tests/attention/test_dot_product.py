@@ -6,9 +6,10 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import te_norms as te
-from te_norms.modules.attention import routes
+from te_norms.modules.attention import buckets, routes
 from tests.attention import reference
 from tests.attention.reference import relative_error
 
@@ -25,6 +26,7 @@ CASES = {
     "window": {"window": (3, 4)},
     "window, top left": {"window": (3, 4), "keys": 50, "bottom_right": False},
     "wide window, few keys": {"window": (2, 9), "keys": 8},
+    "open window, few keys": {"window": (2, -1), "keys": 8},
     "padding": {"mask_type": "padding", "padding": "right"},
     "padding on the left": {"mask_type": PADDED, "padding": "left", "layout": "sbhd"},
     "padding with holes": {"mask_type": PADDED, "padding": "holes", "window": (7, 0)},
@@ -102,6 +104,9 @@ def check_case(case, device, dtype, queries=37, wrap=lambda module: module):
         ours["sinks"] = torch.nn.init.normal_(module.softmax_offset)
     exact = {name: tensor.detach().cpu().double().requires_grad_() for name, tensor in ours.items()}
 
+    for name, rows in (("q", query_rows), ("k", key_rows), ("v", key_rows)):  # padding may hold anything
+        is_padding = torch.ones(len(ours[name]), dtype=torch.bool).index_fill(0, torch.cat(rows), False)
+        ours[name].data[is_padding.to(device)] = torch.nan
     hidden = torch.rand(3, HEADS, queries, keys) < 0.5
     hidden[0, :, 3] = True
     slopes = torch.rand(3, HEADS)
@@ -200,6 +205,43 @@ def test_dropout_draws_from_the_tracker(default_device):
     assert tracker.fork.call_count == 1
 
 
+@pytest.mark.parametrize("name", ["causal", "arbitrary", "bias before the scale", "alibi"])
+def test_padding_to_a_few_lengths_changes_no_result(name, default_device):
+    lengths, attend = [], F.scaled_dot_product_attention
+
+    def noting(query, *others, **keywords):
+        lengths.append(query.shape[2])
+        return attend(query, *others, **keywords)
+
+    with mock.patch.object(buckets, "_plans_each_length"), mock.patch.object(F, "scaled_dot_product_attention", noting):
+        for queries in (37, 128, 129):
+            check_case(CASES[name], default_device, torch.bfloat16, queries)
+    assert lengths == [128, 128, 256]
+
+
+@pytest.mark.parametrize("options", [{}, {"window_size": (5, 0)}])
+def test_any_strides_and_offset(options, default_device):
+    x = torch.randn(128, 2, 2, 35, device=default_device, dtype=torch.bfloat16)[..., 1:33]
+    module = te.DotProductAttention(2, 32, **options)
+    torch.testing.assert_close(module(x, x, x), module(*[x.contiguous()] * 3))
+
+
+@pytest.mark.parametrize("softcap", [0.0, 5.0])
+def test_a_bias_may_hide_every_key(softcap, default_device):
+    x, bias = torch.ones(4, 1, 1, 8, device=default_device), torch.zeros(4, 4, device=default_device)
+    bias[1:3, 1:], bias[1, 0] = -torch.inf, -torch.inf
+    module = te.DotProductAttention(1, 8, softcap=softcap)
+    out = module(x, x, x, core_attention_bias_type="post_scale_bias", core_attention_bias=bias)
+    assert out[:, 0, 0].tolist() == pytest.approx([1, 0, 1, 1])
+
+
+def test_the_keys_of_self_attention_have_the_gaps_of_the_queries(default_device):
+    module, x = te.DotProductAttention(1, 8, None, 0.0, "thd", PADDED), torch.randn(12, 1, 8, device=default_device)
+    totals, starts = totals_of([3, 4], default_device), totals_of([6, 6], default_device)
+    call = {"cu_seqlens_q": totals, "cu_seqlens_q_padded": starts}
+    torch.testing.assert_close(module(x, x, x, cu_seqlens_kv=totals.clone(), **call), module(x, x, x, **call))
+
+
 def test_joined_layers_and_autocast(default_device):
     module, qkv = te.DotProductAttention(2, 8), torch.randn(5, 2, 3, 2, 8, device=default_device)
     expected = module(*qkv.unbind(2))
@@ -254,7 +296,8 @@ THD |= {"qkv_format": "thd", "attn_mask_type": "padding", "cu_seqlens_q": TOTALS
         (THD | {"cu_seqlens_q": TOTALS + 1}, RuntimeError, "rise from 0"),
         (THD | {"cu_seqlens_q": TOTALS * 2}, RuntimeError, "within the tokens"),
         (THD | {"max_seqlen_q": 4}, RuntimeError, "max_seqlen"),
-        (THD | {"cu_seqlens_kv": TOTALS // 2}, RuntimeError, "cross"),
+        (THD | {"cu_seqlens_kv": TOTALS // 2, "attn_mask_type": PADDED}, RuntimeError, "cross"),
+        ({"cu_seqlens_kv": TOTALS}, ValueError, "need cu_seqlens_q"),
         (THD | {"pad_between_seqs": True}, ValueError, "cu_seqlens_q_padded"),
     ],
 )
@@ -268,6 +311,8 @@ def test_refused_and_unread_arguments():
         te.DotProductAttention(2, 8, cp_group=object())
     with pytest.raises(NotImplementedError, match="context parallelism"):
         te.DotProductAttention(2, 8).set_context_parallel_group(object(), [0], None)
+    with pytest.raises(ValueError, match="softmax_scale"):
+        te.DotProductAttention(2, 8, softmax_scale=0.0)
     with pytest.raises(ValueError, match="num_gqa_groups=2"):
         te.DotProductAttention(3, 8, 2)
     with pytest.warns(UserWarning, match="not read under the mask type 'causal_bottom_right'"):

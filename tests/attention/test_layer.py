@@ -1,5 +1,6 @@
 """`TransformerLayer` and `MultiheadAttention` in the ways that people run them."""
 
+import contextlib
 import copy
 import io
 from unittest import mock
@@ -94,6 +95,19 @@ def test_any_one_of_the_heads_may_be_all_that_is_used(used, default_device):
     expected = attention.proj([attention.q_norm, attention.k_norm, torch.clone][used](projected).flatten(-2))
     leaves = x, attention.layernorm_qkv.key_weight, attention.layernorm_qkv.value_bias
     assert_close(*[torch.autograd.grad(y.square().sum(), leaves) for y in (attention(x), expected)])
+
+
+@pytest.mark.parametrize("name", ["gpt", "bloom"])
+def test_the_mlp_may_be_replaced_by_one_that_is_called_as_in_transformer_engine(name, default_device):
+    layer, call = layer_and_call(name, default_device)
+    expected, mlp = mixes.results_of(layer, *call), layer.layernorm_mlp
+    mlp.return_bias = mlp.return_layernorm_output = True
+    assert_same(mixes.results_of(layer, *call), expected, 2e-6)
+    layer.layernorm_mlp = foreign = torch.nn.Module()
+    foreign._parameters, foreign.forward = mlp._parameters, lambda inp, is_first_microbatch: mlp(inp)
+    assert_same(mixes.results_of(layer, *call), expected, 2e-6)
+    with pytest.warns(UserWarning, match="read only if") if name == "gpt" else contextlib.nullcontext():
+        layer(call[0], encoder_output=call[0])
 
 
 def test_queries_and_keys_may_have_their_own_angles(default_device):
@@ -258,7 +272,6 @@ def test_lora_reaches_the_projections(default_device):
         ({"rotary_pos_emb": torch.ones(4, 1, 1, 32)}, ValueError, "even width of 16 at most, got 32"),
         ({"rotary_pos_emb": torch.ones(4, 16)}, ValueError, "positions, 1, 1, lanes"),
         ({"self_attn_mask_type": "padding", "attention_mask": torch.ones(2, 1, 1, 4)}, TypeError, "boolean"),
-        ({"encoder_output": torch.ones(4, 2, 64)}, ValueError, "takes no encoder_output"),
         ({"residual": torch.ones(4, 1, 64)}, ValueError, "residual"),
     ],
 )

@@ -73,7 +73,12 @@ def test_offsets_beyond_32_bits(default_device):
         ({"cp_size": 2}, NotImplementedError, "cp_size"),
         ({"tensor_format": "bhsd"}, ValueError, "bhsd"),
         ({"t": torch.ones(4, 2, 8)}, ValueError, "sbhd"),
-        ({"t": torch.ones(4, 2, 8), "tensor_format": "thd"}, ValueError, "cu_seqlens"),
+        ({"t": torch.ones(4, 2, 8), "tensor_format": "thd"}, TypeError, "cu_seqlens"),
+        (
+            {"t": torch.ones(3, 2, 8), "tensor_format": "thd", "cu_seqlens": torch.tensor([0, 4])},
+            RuntimeError,
+            "within",
+        ),
         ({"freqs": torch.ones(4, 1, 1, 5)}, ValueError, "even width"),
         ({"freqs": torch.ones(4, 1, 1, 8, device="meta")}, ValueError, "meta"),
         ({"start_positions": torch.tensor([0, 1])}, RuntimeError, "outside the rotary angles"),

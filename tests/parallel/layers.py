@@ -55,6 +55,19 @@ def styles_match_one_process(world):
         parallelize_module(mixes.build(te, "qwen3", "cpu"), world.mesh, {"self_attention": AttentionParallel()})
 
 
+def a_path_is_dropped_on_every_rank_or_none(world):
+    layer = mixes.build(te, "gpt", "cpu", drop_path_rate=0.5)
+    x = torch.randn(2, 32, mixes.HIDDEN)
+    parallelize_module(layer, world.mesh, {"self_attention": AttentionParallel(sequence_dim=0)})
+    with pytest.raises(ValueError, match="same sequence_dim"):
+        layer(x)
+    parallelize_module(layer, world.mesh, {"layernorm_mlp": MLPParallel(sequence_dim=0)})
+    torch.manual_seed(world.rank)
+    untouched, of_ranks = (layer(x) == x).all(2).all(0).tolist(), [None] * world.size
+    dist.all_gather_object(of_ranks, untouched)
+    assert of_ranks == [untouched] * world.size and 0 < sum(untouched) < 32
+
+
 def fsdp_matches_one_process(world):
     for apart in (False, True):
         alone = randomized(mixes.build(te, "interleaved", "cpu"))

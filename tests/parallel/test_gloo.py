@@ -44,6 +44,7 @@ TWO_RANKS = [
     "te_arguments.the_group_may_come_later",
     "layers.te_arguments_match_one_process",
     "layers.styles_match_one_process",
+    "layers.a_path_is_dropped_on_every_rank_or_none",
     "layers.fsdp_matches_one_process",
     *(f"dtensor_norms.modules_stay_sharded_over_tokens-{mode}" for mode in ("eager", "compiled")),
     "dtensor_norms.functions_take_any_placement",
