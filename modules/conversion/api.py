@@ -2,27 +2,37 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from types import MethodType
 from typing import Any
 
 from torch import nn
 
+from te_norms.modules.base import FP8Module
 from te_norms.modules.binding import fp8_modules, set_recipe
-from te_norms.modules.conversion.families import Family
+from te_norms.modules.conversion import head
+from te_norms.modules.conversion.bound import REPLICATE
 from te_norms.modules.conversion.fast_path import leave_fast_paths
-from te_norms.modules.conversion.fusion import REPLICATE, LayerForward, layer_forward_of
-from te_norms.modules.conversion.leaves import ConvertedLinear
+from te_norms.modules.conversion.fusion import ConvertedMLP, LayerForward, layer_forward_of
+from te_norms.modules.conversion.leaves import ConvertedLinear, ConvertedNorm
 from te_norms.modules.conversion.ownership import HOOKED_FORWARD, drop_leftover_forward, is_swapped_forward
-from te_norms.modules.conversion.report import Report
-from te_norms.modules.conversion.selection import Skip, exclusions
-from te_norms.modules.conversion.survey import Verdict, entry_for, is_linear, survey
-from te_norms.modules.conversion.swap import Swapped, can_unswap, swap, unswap
+from te_norms.modules.conversion.report import FUSED, LEFT, SWAPPED, Entry, Report
+from te_norms.modules.conversion.selection import SKIPPED, Skip, exclusions
+from te_norms.modules.conversion.structure import is_linear
+from te_norms.modules.conversion.survey import Verdict, Verdicts, survey
+from te_norms.modules.conversion.swap import Swapped, can_unswap, original_class, swap, unswap
+from te_norms.modules.conversion.work import Weight, fp8_share, weights_of
 from te_norms.quantization.recipes import Recipe, as_recipe
 from te_norms.runtime.slow_paths import SlowPathWarning
 
 
 def is_converted(module: nn.Module) -> bool:
-    return isinstance(module, Swapped) or layer_forward_of(module) is not None
+    return isinstance(module, Swapped) or layer_forward_of(module) is not None or head.has_causal_loss(module)
+
+
+def _is_fused(module: nn.Module) -> bool:
+    """Whether an earlier verdict changed it."""
+    return isinstance(module, (ConvertedLinear, ConvertedNorm, ConvertedMLP)) or layer_forward_of(module) is not None
 
 
 def _check_revertible(named: list[tuple[str, nn.Module]]) -> None:
@@ -32,6 +42,7 @@ def _check_revertible(named: list[tuple[str, nn.Module]]) -> None:
 
 
 def _undo(module: Any) -> None:
+    head.restore_loss(module)
     vars(module).pop(REPLICATE, None)
     if isinstance(module, Swapped):
         drop_leftover_forward(module)
@@ -43,18 +54,54 @@ def _undo(module: Any) -> None:
         setattr(module, HOOKED_FORWARD, MethodType(type(module).forward, module))
 
 
-def _make(change: type[Swapped] | Family, module: Any) -> None:
+def _make(verdict: Verdict, module: Any) -> None:
+    assert verdict.change is not None
     drop_leftover_forward(module)
-    if not isinstance(change, Family):
+    if verdict.change is not LayerForward:
         if not isinstance(module, Swapped):
-            swap(module, change)
+            swap(module, verdict.change, verdict.plan)
+        elif verdict.plan is not None:
+            module._adopt(verdict.plan)
     elif (forward := layer_forward_of(module)) is not None:
-        forward.read_attention()
+        forward.plan = verdict.plan
     else:
-        module.forward = LayerForward(module, change)
+        module.forward = LayerForward(module, verdict.plan)
 
 
-def _warn_if_no_gemm(model: nn.Module, verdicts: dict[nn.Module, Verdict], wants_fp8: bool) -> None:
+def _loss_verdicts(model: nn.Module, excluded: dict[nn.Module, str], fuse_head: bool) -> Verdicts:
+    verdicts = {}
+    for module in filter(head.is_language_model, model.modules()):
+        if obstacle := SKIPPED if excluded.get(module) == SKIPPED else head.loss_obstacle(module):
+            verdicts[module] = Verdict(LEFT, obstacle)
+        elif fuse_head and (obstacle := head.head_obstacle(module)) is None:
+            verdicts[module] = Verdict(FUSED, "head + loss in training, which gives no logits")
+        else:
+            verdicts[module] = Verdict(SWAPPED, "no fp32 copy of the logits" + (f"; {obstacle}" if obstacle else ""))
+    if fuse_head and not any(verdict.action == FUSED for verdict in verdicts.values()):
+        why = "; ".join(verdict.reason for verdict in verdicts.values()) or "it is no language model of transformers"
+        warnings.warn(f"the head of {type(model).__name__} is not fused: {why}", SlowPathWarning, stacklevel=3)
+    return verdicts
+
+
+def _entries(
+    model: nn.Module, verdicts: Verdicts, losses: Verdicts, weights: list[Weight], excluded: dict[nn.Module, str]
+) -> Iterator[Entry]:
+    unlisted: dict[nn.Module, list[Weight]] = {}
+    for weight in weights:
+        if not (weight.module in verdicts and (is_linear(weight.module) or isinstance(weight.module, FP8Module))):
+            unlisted.setdefault(weight.module, []).append(weight)
+    for name, module in model.named_modules():
+        kind, prefix = original_class(module).__name__, f"{name}." if name else ""
+        if verdict := verdicts.get(module):
+            yield Entry(name, kind, verdict.action, verdict.reason, verdict.too_small)
+        for weight in unlisted.get(module, ()):
+            reason = "experts that are no linear layers" if weight.is_expert else "it is in no linear layer"
+            yield Entry(prefix + weight.name, kind, LEFT, excluded.get(module, reason))
+        if verdict := losses.get(module):
+            yield Entry(f"{prefix}loss_function", kind, verdict.action, verdict.reason)
+
+
+def _warn_if_no_gemm(model: nn.Module, verdicts: Verdicts, wants_fp8: bool) -> None:
     native = any(not isinstance(module, Swapped) for module in fp8_modules(model))
     if native or any(verdict.change is ConvertedLinear for verdict in verdicts.values()):
         return
@@ -71,6 +118,8 @@ def convert(
     skip: Skip = None,
     *,
     include_head: bool = False,
+    fuse_head: bool = False,
+    skip_small: bool = False,
     amax_reduction_group: Any = None,
 ) -> Report:
     """Gives `model` FP8 linear layers and fused norms, in place. Its parameters and state-dict keys stay the same.
@@ -82,25 +131,40 @@ def convert(
         skip: modules to leave alone, with all that they contain: glob patterns for the end of a dotted name, such as
             `"down_proj"` or `"layers.0"`, and functions of `(name, module)`.
         include_head: converts the output head too.
+        fuse_head: in training, a causal language model that is given labels computes its loss without ever holding
+            all the logits, and returns none.
+        skip_small: leaves alone what is too small to gain from FP8.
     """
     fp8_modules(model)  # checks its type
     recipe = None if recipe is None else as_recipe(recipe)
-    verdicts = survey(model, exclusions(model, skip, include_head))
-    named = [(name, module) for name, module in model.named_modules() if module in verdicts]
-    dropped = [(name, module) for name, module in named if verdicts[module].change is None and is_converted(module)]
+    for name, value in (("fuse_head", fuse_head), ("skip_small", skip_small)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, got {value!r}")
+    excluded = exclusions(model, skip, include_head)
+    verdicts = survey(model, excluded, skip_small)
+    changed = {module: verdict for module, verdict in verdicts.items() if verdict.change is not None}
+    named = [(name, module) for name, module in model.named_modules() if module not in changed]
+    dropped = [(name, module) for name, module in named if _is_fused(module)]
     _check_revertible(dropped)
     _warn_if_no_gemm(model, verdicts, recipe is not None)
+    losses = _loss_verdicts(model, excluded, fuse_head)
 
     for _, module in dropped:
         _undo(module)
-    for _, module in named:
-        if (change := verdicts[module].change) is not None:
-            _make(change, module)
+    for module, verdict in changed.items():
+        _make(verdict, module)
+    for module, verdict in losses.items():
+        if verdict.action == LEFT:
+            head.restore_loss(module)
+        else:
+            head.set_loss(module, verdict.action == FUSED)
     leave_fast_paths(model)
     has_gemms = bool(fp8_modules(model))
     set_recipe(model, recipe if has_gemms else None, amax_reduction_group=amax_reduction_group)
     label = "none" if recipe is None else type(recipe).__name__ + ("" if has_gemms else ", which no layer can use")
-    return Report(label, tuple(entry_for(name, module, verdicts[module]) for name, module in named))
+    weights = list(weights_of(model))
+    share = 0.0 if recipe is None else fp8_share(weights)
+    return Report(label, tuple(_entries(model, verdicts, losses, weights, excluded)), share)
 
 
 def revert(model: nn.Module) -> None:

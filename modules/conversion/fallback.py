@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
+from te_norms.modules.conversion.families import Flags, Path
 from te_norms.runtime.checks import FLOAT_DTYPES
 from te_norms.runtime.internals import in_dual_level
 from te_norms.runtime.options import at_trace_time
@@ -45,4 +46,26 @@ def falls_back_for_transform(x: Any) -> bool:
         # Even with no tangent here: the layer that would read this module's FP8 may have one on its weight.
         transform = "forward-mode differentiation"
     _warn_of_transform(transform)
+    return True
+
+
+@at_trace_time
+def warn_of_slow_path(message: str) -> None:
+    warn_once(message)
+
+
+def value_at(root: Any, path: Path) -> Any:
+    for name in path:
+        root = getattr(root, name, None)
+    return root
+
+
+def flags_hold(module: nn.Module, flags: Flags) -> bool:
+    """Whether `module` is still set up as it was when it was probed. If not, it warns."""
+    for path, value in flags:
+        if value_at(module, path) != value:
+            warn_of_slow_path(
+                f"`{'.'.join(path)}` of a converted module has changed, so it runs its original forward; convert again"
+            )
+            return False
     return True

@@ -1,132 +1,66 @@
-"""The Hugging Face architectures whose decoder layers are fused. Classes go by name, so nothing is imported."""
+"""The classes that need no probe. They go by name, so nothing is imported."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from torch import nn
+
+Path = tuple[str, ...]  # attribute names, from some module down
+Flags = tuple[tuple[Path, Any], ...]  # what a forward read from its module when it was probed, with the values
 
 
 class NormStyle(NamedTuple):
-    """How a norm class computes."""
+    """How a norm computes."""
 
     centered: bool
-    eps: str = "eps"  # the attribute that holds it
+    eps: str | float = "eps"  # the attribute that holds it, or its fixed value
     weight_offset: float = 0.0
     casting_mode: str = "fp32"
+    weight: str | None = "weight"  # the parameters' names
+    bias: str | None = "bias"  # read only if `centered`
+    widens: bool = False  # it returns the result of torch's own norm, which `torch.autocast` may run in fp32
+    flags: Flags = ()
+
+
+class Family(tuple):
+    """Earlier releases pickled their description of a layer under this name. Loading probes the layer instead."""
+
+    def __new__(cls, *fields: Any) -> "Family":
+        return super().__new__(cls)
 
 
 LAYER_NORM, RMS_NORM = NormStyle(True), NormStyle(False)
-_LLAMA_NORM = NormStyle(False, "variance_epsilon", casting_mode="llama")
-_GEMMA_NORM = NormStyle(False, weight_offset=1.0)
-
-
-class Family(NamedTuple):
-    """A decoder layer, by the names of its children. The defaults are Llama's. It computes
-
-    h = x + after_attention(attention(attention_norm(x)))
-    y = h + after_mlp(mlp(mlp_norm(h)))
-    """
-
-    package: str  # under transformers.models
-    layer_class: str
-    mlp_class: str
-    norm_class: str | None = None  # None for torch's own
-    norm_style: NormStyle = _LLAMA_NORM
-    attention_norm: str = "input_layernorm"
-    attention: str = "self_attn"
-    attention_inputs: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
-    attention_by_keyword: bool = True  # how the layer passes `hidden_states`, which hooks can see
-    after_attention: str | None = None
-    mlp_norm: str = "post_attention_layernorm"
-    mlp_inputs: tuple[str, ...] = ("gate_proj", "up_proj")
-    activation: str = "act_fn"
-    mlp_output: str = "down_proj"
-    mlp_dropout: str | None = None
-    after_mlp: str | None = None
-    parallel_flag: str | None = None  # the attribute that, if true, has `mlp_norm` read `x` in place of `h`
-    stock_argument: str | None = None  # a call that gives this argument runs the layer's own forward
-
-    @property
-    def module(self) -> str:
-        return f"transformers.models.{self.package}.modeling_{self.package}"
-
-    def layer_children(self) -> set[str]:
-        names = self.attention_norm, self.attention, self.after_attention, self.mlp_norm, "mlp", self.after_mlp
-        return {name for name in names if name is not None}
-
-    def mlp_children(self) -> set[str]:
-        names = *self.mlp_inputs, self.activation, self.mlp_output, self.mlp_dropout
-        return {name for name in names if name is not None}
-
-
-def _like_llama(prefix: str) -> Family:
-    return Family(prefix.lower(), f"{prefix}DecoderLayer", f"{prefix}MLP", f"{prefix}RMSNorm")
-
-
-def _like_gemma(prefix: str) -> Family:
-    return _like_llama(prefix)._replace(
-        norm_style=_GEMMA_NORM,
-        after_attention="post_attention_layernorm",
-        mlp_norm="pre_feedforward_layernorm",
-        after_mlp="post_feedforward_layernorm",
-    )
-
-
-FAMILIES = (
-    *map(_like_llama, ("Llama", "Mistral", "Qwen2", "Qwen3")),
-    *map(_like_gemma, ("Gemma2", "Gemma3")),
-    Family(
-        "gpt2",
-        "GPT2Block",
-        "GPT2MLP",
-        attention_norm="ln_1",
-        attention="attn",
-        attention_inputs=("c_attn",),
-        attention_by_keyword=False,
-        mlp_norm="ln_2",
-        mlp_inputs=("c_fc",),
-        activation="act",
-        mlp_output="c_proj",
-        mlp_dropout="dropout",
-        stock_argument="encoder_hidden_states",
-    ),
-    Family(
-        "gpt_neox",
-        "GPTNeoXLayer",
-        "GPTNeoXMLP",
-        attention="attention",
-        attention_inputs=("query_key_value",),
-        attention_by_keyword=False,
-        after_attention="post_attention_dropout",
-        mlp_inputs=("dense_h_to_4h",),
-        activation="act",
-        mlp_output="dense_4h_to_h",
-        after_mlp="post_mlp_dropout",
-        parallel_flag="use_parallel_residual",
-    ),
-)
-
-LAYERS = {f"{family.module}.{family.layer_class}": family for family in FAMILIES}
-MLPS = {f"{family.module}.{family.mlp_class}": family for family in FAMILIES}
-NORMS = {
-    "torch.nn.modules.normalization.LayerNorm": LAYER_NORM,
-    "torch.nn.modules.normalization.RMSNorm": RMS_NORM,
-    **{f"{family.module}.{family.norm_class}": family.norm_style for family in FAMILIES if family.norm_class},
-}
+NORMS = {"torch.nn.modules.normalization.LayerNorm": LAYER_NORM, "torch.nn.modules.normalization.RMSNorm": RMS_NORM}
 # Whether each class stores its weight as [in, out].
 LINEARS = {"torch.nn.modules.linear.Linear": False, "transformers.pytorch_utils.Conv1D": True}
 
-# The plain and the gated activation that each class computes.
-_SILU, _TANH_GELU, _RELU = ("silu", "swiglu"), ("gelu", "geglu"), ("relu", "reglu")
+GATED = {"silu": "swiglu", "relu": "reglu", "gelu": "geglu", "gelu_exact": "geglu_exact", "qgelu": "qgeglu"}
+GATED["srelu"] = "sreglu"
+GELUS = {"none": "gelu_exact", "tanh": "gelu"}  # by torch's `approximate`
 ACTIVATION_CLASSES = {
-    "torch.nn.modules.activation.SiLU": _SILU,
-    "torch.nn.modules.activation.ReLU": _RELU,
-    "transformers.activations.SiLUActivation": _SILU,
-    "transformers.activations.GELUActivation": ("gelu_exact", "geglu_exact"),
-    "transformers.activations.GELUTanh": _TANH_GELU,
-    "transformers.activations.NewGELUActivation": _TANH_GELU,
-    "transformers.activations.FastGELUActivation": _TANH_GELU,
-    "transformers.activations.AccurateGELUActivation": _TANH_GELU,
-    "transformers.activations.QuickGELUActivation": ("qgelu", "qgeglu"),
-    "transformers.activations.ReLUSquaredActivation": ("srelu", "sreglu"),
+    "torch.nn.modules.activation.SiLU": "silu",
+    "torch.nn.modules.activation.ReLU": "relu",
+    "transformers.activations.SiLUActivation": "silu",
+    "transformers.activations.GELUActivation": "gelu_exact",
+    "transformers.activations.GELUTanh": "gelu",
+    "transformers.activations.NewGELUActivation": "gelu",
+    "transformers.activations.FastGELUActivation": "gelu",
+    "transformers.activations.AccurateGELUActivation": "gelu",
+    "transformers.activations.QuickGELUActivation": "qgelu",
+    "transformers.activations.ReLUSquaredActivation": "srelu",
 }
+REGISTERED: dict[type, type[nn.Module]] = {}
+
+
+def register_class(cls: type[nn.Module], like: type[nn.Module]) -> None:
+    """Has `convert` take `cls` to compute what `like` does, from attributes and children of the same names.
+
+    It is for a class that `convert` cannot recognise, such as a linear layer, or a norm that calls a kernel of its own.
+    The promise is not checked. It does not extend to subclasses.
+    """
+    for name, value in (("cls", cls), ("like", like)):
+        if not (isinstance(value, type) and issubclass(value, nn.Module)):
+            raise TypeError(f"{name} must be a subclass of nn.Module, got {value!r}")
+    REGISTERED[cls] = REGISTERED.get(like, like)
 
 
 def qualified_name(cls: type) -> str:

@@ -10,7 +10,7 @@ from te_norms.modules.conversion.swap import Swapped, swap
 class OffFastPath(Swapped):
     _switch: tuple[str, Any]  # the attribute that allows the fast path, and its value before
 
-    def _adopt(self) -> None:
+    def _adopt(self, *details: Any) -> None:
         name = "use_nested_tensor" if isinstance(self, nn.TransformerEncoder) else "activation_relu_or_gelu"
         self._switch = name, getattr(self, name, False)
         setattr(self, name, False)

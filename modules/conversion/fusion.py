@@ -1,236 +1,155 @@
-"""The fused forward of a decoder layer and of its MLP.
-
-Wrappers and hooks can come and go at any time, so each call looks at who reads a result. Converted linear layers get
-FP8 alone; if anyone else reads it, high precision is written in the same pass.
-"""
+"""The fused forward of a layer and of an MLP."""
 
 import functools
-import inspect
-from collections.abc import Sequence
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from te_norms.activations.functional import activate
-from te_norms.modules.conversion.contract import WEIGHTS_FLAG, Contract, contract_of
-from te_norms.modules.conversion.fallback import falls_back_for_transform, is_ordinary
-from te_norms.modules.conversion.families import ACTIVATION_CLASSES, MLPS, Family, qualified_name
-from te_norms.modules.conversion.leaves import ConvertedLinear, ConvertedNorm
-from te_norms.modules.conversion.ownership import (
-    WRAPPED_FORWARDS,
-    drop_leftover_forward,
-    forward_owner,
-    has_leftover_forward,
-)
+from te_norms.modules.conversion.bound import BoundForward
+from te_norms.modules.conversion.contract import attention_arguments, layer_plan, mlp_plan
+from te_norms.modules.conversion.fallback import falls_back_for_transform, flags_hold, value_at, warn_of_slow_path
+from te_norms.modules.conversion.ownership import WRAPPED_FORWARDS
+from te_norms.modules.conversion.plans import WEIGHTS_FLAG, Branch, Contract, LayerPlan, Mlp
+from te_norms.modules.conversion.stand_ins import Probes
+from te_norms.modules.conversion.steps import applied, branch_input, run_mlp, runs_plainly
 from te_norms.modules.conversion.swap import Swapped
-from te_norms.quantization.order import NO_CAST, Order, attach, release_attached
-from te_norms.runtime.checks import check_input
-from te_norms.runtime.internals import is_unobserved
-from te_norms.runtime.options import at_trace_time
+from te_norms.modules.conversion.symbols import is_checkpointing_layer
+from te_norms.quantization.order import release_attached
+from te_norms.runtime.released import upgraded_mlp
 from te_norms.runtime.slow_paths import warn_once
 
-_CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past")
-_SAVED_ATTRIBUTES = ("layer", "family", "attention_class", "defaults")
-REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel copies a module for each GPU
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
 
 
-def base_layer(module: Any) -> Any:
-    """What PEFT's wrappers hold."""
-    while "base_layer" in module._modules:
-        module = module._modules["base_layer"]
-    return module
-
-
-@at_trace_time
-def _warn_of_leftover_forward() -> None:
-    warn_once(
-        "a removed wrapper, such as accelerate's hook, left a `forward` attribute on a module, so that step is "
-        "compiled unfused; run the model once before compiling it"
-    )
-
-
-def _is_unobserved(module: nn.Module) -> bool:
-    """A wrapper that has come and gone must not end the fusion."""
-    if is_unobserved(module):
-        return True
-    if not has_leftover_forward(module):
-        return False
-    if torch.compiler.is_compiling():  # a graph must not change its modules
-        _warn_of_leftover_forward()
-        return False
-    drop_leftover_forward(module)
-    return is_unobserved(module)
-
-
-def _shared_order(parent: nn.Module, names: Sequence[str], device: torch.device) -> tuple[Order, bool]:
-    """The cast that the children `names` share, and whether high precision is needed as well."""
-    linears, dense, trains = [], False, False
-    for name in names:
-        child = getattr(parent, name)
-        linear = base_layer(child)
-        if isinstance(linear, ConvertedLinear) and is_ordinary(linear.weight):
-            linears.append(linear)
-            dense = dense or linear is not child or not _is_unobserved(linear)
-            trains = trains or linear.weight.requires_grad
-        else:
-            dense = True
-    # FP8 that is attached to a tensor needs that tensor's version, which neither a graph nor inference mode keeps.
-    if not linears or (dense and (torch.compiler.is_compiling() or torch.is_inference_mode_enabled())):
-        return NO_CAST, dense
-    scheme = linears[0]._scheme() if linears[1:] else None
-    for linear in linears[1:]:
-        if (other := linear._scheme()) is not scheme and other != scheme:
-            return NO_CAST, dense
-    return linears[0]._input_order(device, trains), dense
-
-
-def _handed_over(result: Any, order: Order, dense: bool) -> Any:
-    return attach(result, order) if dense and order.spec is not None else result
-
-
-def _applied(parent: nn.Module, name: str | None, x: Tensor) -> Tensor:
-    return x if name is None else getattr(parent, name)(x)
+def _warn_of_other_class(module: nn.Module) -> None:
+    warn_once(f"a saved model's {type(module).__name__} computes something else now, so it is no longer fused")
 
 
 class ConvertedMLP(Swapped):
-    def _adopt(self) -> None:
-        self._family = MLPS[qualified_name(self._original)]
-        self._activation_class = type(getattr(self, self._family.activation))
-        names = ACTIVATION_CLASSES[qualified_name(self._activation_class)]
-        self._activation_name = names[len(self._family.mlp_inputs) - 1]
+    _plan: Mlp | None  # None if loading found that its class has changed
 
-    def forward(self, x: Any) -> Tensor:
-        family = self._family
-        hidden = getattr(self, family.mlp_inputs[0])(x)
-        up = getattr(self, family.mlp_inputs[1])(x) if len(family.mlp_inputs) == 2 else None
-        activation = getattr(self, family.activation)
-        fits = is_ordinary(hidden) and (up is None or up.dtype == hidden.dtype)
-        if fits and type(activation) is self._activation_class and _is_unobserved(activation):
-            order, dense = _shared_order(self, (family.mlp_output,), hidden.device)
-            check_input(hidden)
-            results = activate(hidden, up, None, self._activation_name, (), order, hidden.dtype, hidden.dtype, dense)
-            hidden = _handed_over(order.deliver(results, dense), order, dense)
-        else:
-            hidden = activation(hidden) if up is None else activation(hidden) * up
-        out = getattr(self, family.mlp_output)(hidden)
-        release_attached(hidden)
-        return _applied(self, family.mlp_dropout, out)
-
-
-def _add_and_norm(
-    norm: nn.Module, stream: Tensor, branch: Tensor | None, reader: nn.Module | None, names: Sequence[str]
-) -> tuple[Any, Tensor]:
-    """`norm(stream + branch)` and the sum. `reader` is known to do nothing with it but call its children `names`."""
-    fits = is_ordinary(stream) and is_ordinary(branch)
-    if not (fits and isinstance(norm, ConvertedNorm) and _is_unobserved(norm) and is_ordinary(norm.weight)):
-        stream = stream if branch is None else stream + branch
-        return norm(stream), stream
-    order, dense = NO_CAST, True
-    if reader is not None and _is_unobserved(reader):
-        order, dense = _shared_order(reader, names, stream.device)
-    result, stream = norm.fused(stream, branch, order, dense)
-    return _handed_over(result, order, dense), stream
-
-
-def stock_attention_class(layer: nn.Module, family: Family) -> type | None:
-    """The class of the layer's attention, unless its forward is not the one that the family describes."""
-    attention = getattr(layer, family.attention)
-    is_stock = type(attention).__module__ == family.module and forward_owner(attention) is None
-    return type(attention) if is_stock else None
-
-
-class LayerForward:
-    """Set as a decoder layer's `forward`. The layer keeps its class, which FSDP policies and transformers go by."""
-
-    __name__ = "forward"
-
-    def __init__(self, layer: Any, family: Family) -> None:
-        self.layer, self.family = layer, family
-        self._take_layer()
-        self.read_attention()
-
-    def _take_layer(self) -> None:
-        vars(self.layer)[REPLICATE] = self.replicate_layer
-        cls: Any = type(self.layer)
-        self.contract = contract_of(cls, self.family)
-        if self.contract is None:
-            warn_once(f"a saved model's {cls.__name__} is not the one that te_norms knows, so it is no longer fused")
-        # transformers checkpoints in `__call__`, or in newer versions in the forward that this one hides.
-        self.checkpoints = cls.__call__ is nn.Module.__call__
-
-    def read_attention(self) -> None:
-        layer, family = self.layer, self.family
-        self.attention_class = stock_attention_class(layer, family)
-        parameters = list(inspect.signature(type(layer).forward).parameters.values())[2:]
-        # The layer's defaults, for the arguments that attention cannot do without.
-        wanted = inspect.signature(type(getattr(layer, family.attention)).forward).parameters
-        required = {name for name, p in wanted.items() if p.default is p.empty}
-        self.defaults = {p.name: p.default for p in parameters if p.name in required and p.default is not p.empty}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _SAVED_ATTRIBUTES}
+    def _adopt(self, *details: Any) -> None:
+        (self._plan,) = details
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: state[name] for name in _SAVED_ATTRIBUTES})
-        self._take_layer()  # another version of transformers may have saved it
+        super().__setstate__(upgraded_mlp(state))
+        plan = mlp_plan(self, Probes())
+        self._plan = plan if plan is not None and plan.function is not None else None
+        if self._plan is None:
+            _warn_of_other_class(self)
 
-    def replicate_layer(self) -> nn.Module:
-        """A plain copy would keep this forward, and so run the original layer's weights."""
-        replica = getattr(type(self.layer), REPLICATE)(self.layer)
-        del vars(replica)[REPLICATE]
-        if vars(replica).get("forward") is self:
-            # The twin shares the replica's children. The replica itself would make a cycle, which kept its weights.
-            twin, forward = object.__new__(type(replica)), object.__new__(LayerForward)
-            vars(twin).update(vars(replica))
-            vars(forward).update(vars(self), layer=twin)
-            replica.forward = forward
-        return replica
+    def forward(self, x: Any) -> Tensor:
+        plan = self._plan
+        if plan is None or not flags_hold(self, plan.flags):
+            return self._original.forward(self, x)
+        return run_mlp(self, plan, x)
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(MethodType(type(self.layer).forward, self.layer))
 
-    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        layer, contract = self.layer, self.contract
-        if contract is None or falls_back_for_transform(hidden_states):
-            return type(layer).forward(layer, hidden_states, *args, **kwargs)
-        given = dict(zip(contract.argument_names, args, strict=False), **kwargs) if args else kwargs
-        misfit = len(given) < len(args) + len(kwargs)  # the layer's own forward then raises its TypeError
-        if misfit or given.get(self.family.stock_argument) is not None:  # type: ignore[arg-type]
-            return type(layer).forward(layer, hidden_states, *args, **kwargs)
-        kwargs = {**self.defaults, **given}
+def _first(branch: Branch, result: Any) -> Tensor:
+    """Some layers take a tuple or a tensor, whichever comes."""
+    return result[0] if branch.unpacks or isinstance(result, tuple) else result
+
+
+def run_layer(layer: nn.Module, plan: LayerPlan, stream: Tensor, given: dict[str, Any]) -> Any:
+    attention, mlp, contract = plan.attention, plan.mlp, plan.contract
+
+    x, stream = branch_input(layer, attention, stream, None)
+    args, kwargs = attention_arguments(contract, x, given)
+    attended = value_at(layer, attention.body or ())(*args, **kwargs)
+    first = applied(layer, attention.after, _first(attention, attended))
+
+    if not plan.shares_norm:
+        release_attached(x)
+        x, stream = branch_input(layer, mlp, stream, first if plan.parallel is None else None)
+    result = value_at(layer, mlp.body or ())(x) if mlp.mlp is None else run_mlp(layer, mlp.mlp, x)
+    release_attached(x)
+    second = applied(layer, mlp.after, _first(mlp, result))
+
+    if plan.parallel is None:
+        out = stream + second
+    else:
+        a, b, c = [(stream, first, second)[index] for index in plan.parallel]
+        out = a + b + c
+    if not contract.returns_tuple:
+        return out
+    return (out, attended[1]) if WEIGHTS_FLAG in contract.names and given[WEIGHTS_FLAG] else (out,)
+
+
+def _bound_arguments(contract: Contract, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """Every argument by name. `None` if the layer's own forward must take the call, or raise its TypeError."""
+    given = dict(zip(contract.names, args, strict=False), **kwargs)
+    if len(given) < len(args) + len(kwargs):
+        return None
+    for name in contract.stock_arguments:
+        if given.get(name) is not None and given[name] is not contract.defaults.get(name):
+            warn_of_slow_path(f"a converted layer that is given `{name}` runs its original forward, unfused")
+            return None
+    given = {**contract.defaults, **given}
+    if not contract.takes_others and len(given) > len(contract.names):
+        return None
+    for name in contract.names:
+        if name not in given:
+            return None
+    return given
+
+
+class LayerForward(BoundForward):
+    plan: LayerPlan | None  # None if loading found that its class has changed
+
+    def __init__(self, layer: Any, plan: LayerPlan | None) -> None:
+        super().__init__(layer)
+        cls: Any = type(layer)
+        self.plan = plan
+        # transformers checkpoints in `__call__`, or in newer versions in the forward that this one hides.
+        self.checkpoints = is_checkpointing_layer(cls) and cls.__call__ is nn.Module.__call__
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"layer": self.layer}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Another version of transformers may have saved the layer, so it is probed again."""
+        self.layer = layer = state["layer"]
+        if "_modules" in vars(layer):
+            self._probe_again()
+        else:  # this forward is a part of the layer's state, which is set next
+            vars(layer)["__setstate__"] = self._set_layer_state
+
+    def _set_layer_state(self, state: dict[str, Any]) -> None:
+        del vars(self.layer)["__setstate__"]
+        self.layer.__setstate__(state)
+        self._probe_again()
+
+    def _probe_again(self) -> None:
+        LayerForward.__init__(self, self.layer, layer_plan(self.layer, Probes()))
+        if self.plan is None:
+            _warn_of_other_class(self.layer)
+
+    def _fits(self, plan: LayerPlan) -> bool:
+        for path, cls in plan.inlined:
+            child = value_at(self.layer, path)
+            if type(child) is not cls or not runs_plainly(child):
+                return False
+        return flags_hold(self.layer, plan.flags)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layer, plan = self.layer, self.plan
+        given = _bound_arguments(plan.contract, args, kwargs) if plan is not None and self._fits(plan) else None
+        if plan is None or given is None or falls_back_for_transform(given[plan.contract.names[0]]):
+            return type(layer).forward(layer, *args, **kwargs)
         if not (self.checkpoints and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
-            return self._run(contract, hidden_states, kwargs)
-        # A recompute would write to the cache a second time.
-        kwargs = {name: None if name in _CACHE_ARGUMENTS else value for name, value in kwargs.items()}
-        if "use_cache" in kwargs:
-            kwargs["use_cache"] = False
-        return layer._gradient_checkpointing_func(functools.partial(self._run, contract, kwargs=kwargs), hidden_states)
+            stream = given.pop(plan.contract.names[0])
+            return run_layer(layer, plan, stream, given)
+        if not getattr(layer, "_can_checkpoint_with_cache", False):  # a recompute would write to it a second time
+            given = {name: None if name in _CACHE_ARGUMENTS else value for name, value in given.items()}
+        if given.get("use_cache"):
+            given["use_cache"] = False
+        # A reentrant checkpoint gives gradients to positional arguments alone.
+        positional = [given.pop(name) for name in plan.contract.names[: max(1, len(args))]]
+        return layer._gradient_checkpointing_func(functools.partial(self._recomputed, plan, given), *positional)
 
-    def _run(self, contract: Contract, stream: Tensor, kwargs: dict[str, Any]) -> Any:
-        layer, family = self.layer, self.family
-        attention, mlp = getattr(layer, family.attention), layer.mlp
-        returns_weights = contract.returns_tuple and kwargs.get(WEIGHTS_FLAG)
-        if contract.withheld:
-            kwargs = {name: value for name, value in kwargs.items() if name not in contract.withheld}
-
-        reader: Any = attention if type(attention) is self.attention_class else None
-        x, stream = _add_and_norm(getattr(layer, family.attention_norm), stream, None, reader, family.attention_inputs)
-        attended = attention(hidden_states=x, **kwargs) if family.attention_by_keyword else attention(x, **kwargs)
-        release_attached(x)
-        branch = _applied(layer, family.after_attention, attended[0])
-
-        parallel = family.parallel_flag is not None and getattr(layer, family.parallel_flag)
-        norm, reader = getattr(layer, family.mlp_norm), mlp if isinstance(mlp, ConvertedMLP) else None
-        x, stream = _add_and_norm(norm, stream, None if parallel else branch, reader, family.mlp_inputs)
-        out = _applied(layer, family.after_mlp, mlp(x))
-        release_attached(x)
-        out = out + branch + stream if parallel else stream + out
-        if not contract.returns_tuple:
-            return out
-        return (out, attended[1]) if returns_weights else (out,)
+    def _recomputed(self, plan: LayerPlan, given: dict[str, Any], stream: Tensor, *args: Any) -> Any:
+        return run_layer(self.layer, plan, stream, dict(zip(plan.contract.names[1:], args, strict=False), **given))
 
 
 def layer_forward_of(module: nn.Module) -> LayerForward | None:

@@ -8,9 +8,9 @@ from torch import Tensor
 from te_norms.modules.base import FP8Module, compute_dtype, is_under_autocast
 from te_norms.modules.block.layer import Layer
 from te_norms.modules.block.tensors import Inputs
-from te_norms.modules.conversion.fallback import is_ordinary, warn_of_unusual_tensor
-from te_norms.modules.conversion.families import LINEARS, NORMS, RMS_NORM, qualified_name
-from te_norms.modules.conversion.swap import Swapped
+from te_norms.modules.conversion.fallback import flags_hold, is_ordinary, warn_of_unusual_tensor
+from te_norms.modules.conversion.families import LINEARS, NORMS, RMS_NORM, NormStyle, qualified_name
+from te_norms.modules.conversion.swap import Swapped, described_class
 from te_norms.modules.recipe_holder import HOLDERS
 from te_norms.norms.functional import NormCall, layer_norm, normalize, rms_norm
 from te_norms.norms.stage import check_norm_arguments, sum_dtype_of
@@ -27,8 +27,8 @@ class ConvertedLinear(Swapped, FP8Module):
     weight: Tensor
     bias: Tensor | None
 
-    def _adopt(self) -> None:
-        self._transposed = LINEARS[qualified_name(self._original)]
+    def _adopt(self, *details: Any) -> None:
+        self._transposed = LINEARS[qualified_name(described_class(self))]
         self._start(1)
 
     def _release(self) -> None:
@@ -69,11 +69,11 @@ def _autocast_widens(centered: bool, device_type: str) -> bool:
 
 
 class ConvertedNorm(Swapped):
-    weight: Tensor | None
+    _style: NormStyle
 
-    def _adopt(self) -> None:
-        name = qualified_name(self._original)
-        self._style, self._from_torch = NORMS[name], name.startswith("torch.")
+    def _adopt(self, *details: Any) -> None:
+        (self._style,) = details
+        self._from_torch = qualified_name(described_class(self)) in NORMS
         check_eps(self._eps())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -85,18 +85,28 @@ class ConvertedNorm(Swapped):
         super().__setattr__(name, value)
 
     def _eps(self) -> float:
-        eps = getattr(self, self._style.eps)
+        eps: Any = self._style.eps
+        eps = getattr(self, eps) if isinstance(eps, str) else eps
         return torch.finfo(torch.float32).eps if eps is None and self._style == RMS_NORM else eps
 
-    def _out_dtype(self, dtype: torch.dtype, x: Tensor) -> torch.dtype:
+    def _tensors(self) -> tuple[Any, Any]:
+        """The weight and the bias; either may be `None`."""
+        style = self._style
+        weight = None if style.weight is None else getattr(self, style.weight)
+        return weight, getattr(self, style.bias) if style.centered and style.bias is not None else None
+
+    def _out_dtype(self, dtype: torch.dtype, x: Tensor, weight: Tensor | None) -> torch.dtype:
         """The dtype that the original gives for an input like `x`, of `dtype`."""
         if self._style.casting_mode == "llama":
-            return dtype if self.weight is None or self.weight.dtype == dtype else torch.float32
-        widens = is_under_autocast(x) and self._from_torch and _autocast_widens(self._style.centered, x.device.type)
+            return dtype if weight is None or weight.dtype == dtype else torch.float32
+        calls_torch = self._from_torch or self._style.widens
+        widens = calls_torch and is_under_autocast(x) and _autocast_widens(self._style.centered, x.device.type)
         return torch.float32 if widens else dtype
 
     def forward(self, x: Tensor) -> Tensor:
-        style, weight = self._style, self.weight
+        style, (weight, bias) = self._style, self._tensors()
+        if not flags_hold(self, style.flags):
+            return self._original.forward(self, x)
         if not (is_ordinary(x) and is_ordinary(weight)):
             warn_of_unusual_tensor()
             return self._original.forward(self, x)
@@ -104,25 +114,28 @@ class ConvertedNorm(Swapped):
             "normalized_shape": self.normalized_shape if self._from_torch else None,
             "weight_offset": style.weight_offset,
             "casting_mode": style.casting_mode,
-            "out_dtype": self._out_dtype(x.dtype, x),
+            "out_dtype": self._out_dtype(x.dtype, x, weight),
         }
         if style.centered:
-            return layer_norm(x, weight, self.bias, self._eps(), **options)  # type: ignore[arg-type]
+            return layer_norm(x, weight, bias, self._eps(), **options)
         return rms_norm(x, weight, self._eps(), **options)
+
+    def can_fuse(self) -> bool:
+        return is_ordinary(self._tensors()[0]) and flags_hold(self, self._style.flags)
 
     def fused(self, stream: Tensor, branch: Tensor | None, order: Order, dense: bool) -> tuple[Any, Tensor]:
         """The norm of `stream + branch` for linear layers, and that sum. `dense` says that others read it too."""
+        weight, bias = self._tensors()
         mixed = branch is not None and branch.dtype != stream.dtype
-        dtype = self._out_dtype(torch.float32 if mixed else stream.dtype, stream)
+        dtype = self._out_dtype(torch.float32 if mixed else stream.dtype, stream, weight)
         if not dense and compute_dtype(stream) != stream.dtype:
             dtype = compute_dtype(stream)  # torch.autocast would round it on its way into the GEMM
         style, sum_dtype = self._style, sum_dtype_of(stream, branch)
-        bias: Any = self.bias if style.centered else None
         check_input(stream)
-        check_norm_arguments(stream, branch, self.weight, bias)
+        check_norm_arguments(stream, branch, weight, bias)
         call = NormCall(
             style.centered, float(self._eps()), style.weight_offset, style.casting_mode, sum_dtype or stream.dtype,
             dtype, sum_dtype, keep_dense=dense and order.spec is not None, return_residual=True,
         )  # fmt: skip
-        results = normalize(stream, branch, self.weight, bias, call, order)
+        results = normalize(stream, branch, weight, bias, call, order)
         return order.deliver(results, dense), results[-1]

@@ -41,6 +41,26 @@ def forward_owner(module: nn.Module) -> str | None:
         forward = getattr(attributes["forward"], "func", attributes["forward"])
     else:
         forward = inspect.unwrap(cls.forward)
-        if getattr(forward, "__module__", None) == cls.__module__:
+        if getattr(forward, "__module__", None) in [base.__module__ for base in cls.__mro__]:
             return None
     return str(getattr(forward, "__module__", "other code")).partition(".")[0]
+
+
+def _decorators(cls: type[nn.Module]) -> list[Any]:
+    found, forward = [], cls.forward
+    while hasattr(forward, "__wrapped__"):
+        found.append(forward)
+        forward = forward.__wrapped__
+    return found
+
+
+def has_foreign_decorator(cls: type[nn.Module]) -> bool:
+    """Whether something that is not transformers' own wraps the forward of `cls`. It may do anything."""
+    homes = [getattr(wrapper, "__globals__", {}).get("__name__", "") for wrapper in _decorators(cls)]
+    return not all(home.startswith("transformers.") for home in homes)
+
+
+def renamed_keywords(cls: type[nn.Module]) -> list[str]:
+    """The old names that transformers' decorators take for the forward's arguments."""
+    captured = [inspect.getclosurevars(wrapper).nonlocals for wrapper in _decorators(cls)]
+    return [names["old_name"] for names in captured if "old_name" in names]

@@ -1,6 +1,7 @@
 """What a conversion did to each module, and why."""
 
 import dataclasses
+import math
 import re
 from collections import Counter
 from typing import NamedTuple
@@ -20,10 +21,14 @@ class Entry(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """`entries` has a row for each module. Printing folds the rows that differ only in a layer's number."""
+    """`entries` has a row for each module, and for each other weight.
+
+    Printing folds the rows that differ only in a layer's number.
+    """
 
     recipe: str
     entries: tuple[Entry, ...]
+    fp8_share: float = math.nan  # of the weights' matmul work for a token; unknown in an earlier release's report
 
     def __getitem__(self, name: str) -> Entry:
         return {entry.name: entry for entry in self.entries}[name]
@@ -39,6 +44,6 @@ class Report:
             rows.append((entry.name if names[1:] else names[0], str(len(names)), entry.kind, entry.action, why))
         counts = Counter(entry.action for entry in self.entries)
         totals = ", ".join(f"{counts[action]} {action}" for action in (FUSED, CAST, SWAPPED, LEFT))
-        return (
-            f"Recipe: {self.recipe}. Modules: {totals}.\n{table(('module', 'count', 'class', 'action', 'why'), rows)}"
-        )
+        share = f"{self.fp8_share:.1%} of the weights' matmul work runs in FP8."
+        body = table(("module", "count", "class", "action", "why"), rows)
+        return f"Recipe: {self.recipe}. Modules: {totals}.\n{share}\n{body}"

@@ -6,9 +6,13 @@ from collections.abc import Callable, Iterable
 
 from torch import nn
 
+from te_norms.modules.conversion.experts import routers
+
 Predicate = Callable[[str, nn.Module], bool]
 Skip = str | Predicate | Iterable[str | Predicate] | None
 
+ROUTER = "a router, which is never cast"
+SKIPPED = "skipped on request"
 _HEAD_NAMES = ("lm_head", "embed_out")
 _HEAD_NAMES_OF_A_MODEL = ("head", "output", "classifier", "score", "qa_outputs")  # common deeper down too
 
@@ -50,6 +54,7 @@ def _adapters(model: nn.Module) -> list[nn.Module]:
 def exclusions(model: nn.Module, skip: Skip, include_head: bool) -> dict[nn.Module, str]:
     """The reason for each module that must stay as it is. Leaving a module alone leaves all within it alone."""
     roots = [(adapter, "part of an adapter") for adapter in _adapters(model)]
+    roots += [(router, ROUTER) for router in routers(model)]
     if not include_head:
         roots += [(head, "the output head; include_head=True converts it") for head in _heads(model)]
     named = list(model.named_modules(remove_duplicate=False))
@@ -57,5 +62,5 @@ def exclusions(model: nn.Module, skip: Skip, include_head: bool) -> dict[nn.Modu
         matched = [module for name, module in named if _matches(rule, name, module)]
         if not matched and isinstance(rule, str):
             warnings.warn(f"the skip pattern {rule!r} matches no module of {type(model).__name__}", stacklevel=3)
-        roots += [(module, "skipped on request") for module in matched]
+        roots += [(module, SKIPPED) for module in matched]
     return {module: reason for root, reason in roots for module in root.modules()}

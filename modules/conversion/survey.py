@@ -1,26 +1,22 @@
 """Decides what becomes of each module of a model, and changes nothing."""
 
-import inspect
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from te_norms.modules.base import FP8Module
-from te_norms.modules.conversion.contract import contract_of
-from te_norms.modules.conversion.families import (
-    ACTIVATION_CLASSES,
-    LAYERS,
-    LINEARS,
-    MLPS,
-    NORMS,
-    Family,
-    qualified_name,
-)
-from te_norms.modules.conversion.fusion import ConvertedMLP, base_layer, layer_forward_of, stock_attention_class
+from te_norms.modules.conversion.contract import layer_plan, may_be_layer, mlp_plan
+from te_norms.modules.conversion.fallback import value_at
+from te_norms.modules.conversion.families import LINEARS, Path, qualified_name
+from te_norms.modules.conversion.fusion import ConvertedMLP, LayerForward, layer_forward_of
 from te_norms.modules.conversion.leaves import ConvertedLinear, ConvertedNorm
-from te_norms.modules.conversion.ownership import forward_owner, has_leftover_forward
-from te_norms.modules.conversion.report import CAST, FUSED, LEFT, SWAPPED, Entry
-from te_norms.modules.conversion.swap import Swapped, original_class
+from te_norms.modules.conversion.norm_probe import norm_style, takes_one_input
+from te_norms.modules.conversion.ownership import forward_owner
+from te_norms.modules.conversion.plans import Branch, LayerPlan
+from te_norms.modules.conversion.report import CAST, FUSED, LEFT, SWAPPED
+from te_norms.modules.conversion.stand_ins import Probes
+from te_norms.modules.conversion.structure import base_layer, is_linear
+from te_norms.modules.conversion.swap import Swapped, described_class, original_class, unsharded_class
 from te_norms.runtime.checks import FLOAT_DTYPES
 
 # For each token, FP8 saves a time in proportion to in * out, and its casts cost one in proportion to in + out.
@@ -31,25 +27,22 @@ _BREAK_EVEN = 600
 class Verdict(NamedTuple):
     action: str
     reason: str
-    change: type[Swapped] | Family | None = None
+    change: type | None = None  # a `Swapped` mixin, or `LayerForward`
+    plan: Any = None  # what a probe learnt
+    too_small: bool = False
 
 
-def _class_name(module: nn.Module) -> str:
-    """The name to look up. FSDP puts a subclass with no forward of its own in front of a layer that it shards."""
-    cls = original_class(module)
-    return qualified_name(cls.__bases__[-1] if cls.__name__.startswith("FSDP") and len(cls.__bases__) == 2 else cls)
-
-
-def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or _class_name(module) in LINEARS
+Verdicts = dict[nn.Module, Verdict]
 
 
 def _obstacle(module: nn.Module) -> str | None:
-    """Why a module of a known class cannot be swapped."""
+    """Why a module that was recognised cannot be swapped."""
     if owner := forward_owner(module):
         return f"{owner} owns its forward"
-    if _class_name(module) != qualified_name(original_class(module)):
+    if unsharded_class(module) is not original_class(module):
         return "FSDP has sharded it on its own; convert first"
+    if not takes_one_input(module):
+        return "its forward takes more than one input"
     for parameter in module.parameters(recurse=False):
         if parameter.dtype not in FLOAT_DTYPES:
             return f"its parameters are {parameter.dtype}"
@@ -58,94 +51,127 @@ def _obstacle(module: nn.Module) -> str | None:
     return None
 
 
-def _differs(mlp: nn.Module, children: set[str]) -> bool:
-    """Whether `mlp` has other children, or its forward uses other names, than its family's description."""
-    names = set(inspect.unwrap(original_class(mlp).forward).__code__.co_names)
-    return set(mlp._modules) != children or names != children
+def _swap_verdict(module: nn.Module, probes: Probes) -> Verdict | None:
+    if qualified_name(described_class(module)) in LINEARS:
+        return Verdict(CAST, "casts its own input", ConvertedLinear)
+    if style := norm_style(module, probes):
+        return Verdict(SWAPPED, "one kernel, high-precision output", ConvertedNorm, style)
+    if (mlp := mlp_plan(module, probes)) is None:
+        return None
+    if mlp.function is None:
+        return Verdict(LEFT, f"{getattr(mlp.activation_class, '__name__', '')} has no fused form")
+    return Verdict(FUSED, "activation in one kernel", ConvertedMLP, mlp)
 
 
-def _mlp_verdict(mlp: nn.Module, family: Family) -> Verdict:
-    if obstacle := _obstacle(mlp):
-        return Verdict(LEFT, obstacle)
-    if _differs(mlp, family.mlp_children()):
-        return Verdict(LEFT, f"it is not built like the {family.mlp_class} that te_norms knows")
-    activation = getattr(mlp, family.activation)
-    if qualified_name(type(activation)) not in ACTIVATION_CLASSES:
-        return Verdict(LEFT, f"{type(activation).__name__} has no fused form")
-    return Verdict(FUSED, "activation in one kernel", ConvertedMLP)
+def _layer_verdict(layer: nn.Module, probes: Probes) -> Verdict:
+    if layer_forward_of(layer) is None and (owner := forward_owner(layer)):
+        return Verdict(LEFT, f"{owner} owns its forward")
+    if plan := layer_plan(layer, probes):
+        return Verdict(FUSED, "attention and an MLP on a residual stream", LayerForward, plan)
+    return Verdict(LEFT, "its forward is not one that te_norms can fuse")
 
 
-def _layer_verdict(layer: nn.Module, family: Family) -> Verdict:
-    if layer_forward_of(layer) is None:
-        replaced = "forward" in vars(layer) and not has_leftover_forward(layer)
-        if replaced or inspect.unwrap(type(layer).forward).__module__ != family.module:
-            return Verdict(LEFT, f"{forward_owner(layer)} owns its forward")
-    if set(layer._modules) != family.layer_children() or contract_of(type(layer), family) is None:
-        return Verdict(LEFT, f"it is not built like the {family.layer_class} that te_norms knows")
-    return Verdict(FUSED, "the residual stream passes through its norms", family)
-
-
-def _own_verdict(module: nn.Module) -> Verdict | None:
+def _own_verdict(module: nn.Module, probes: Probes) -> Verdict | None:
     """The verdict on `module` by itself; `None` for one that is of no concern."""
-    name = _class_name(module)
-    if name in LAYERS:
-        return _layer_verdict(module, LAYERS[name])
-    if name in MLPS:
-        return _mlp_verdict(module, MLPS[name])
-    if name in LINEARS or name in NORMS:
-        if obstacle := _obstacle(module):
-            return Verdict(LEFT, obstacle)
-        if name in LINEARS:
-            return Verdict(CAST, "casts its own input", ConvertedLinear)
-        return Verdict(SWAPPED, "one kernel, high-precision output", ConvertedNorm)
-    if isinstance(module, FP8Module):
+    if isinstance(module, FP8Module) and not isinstance(module, Swapped):
         return Verdict(LEFT, "already a te_norms module; it takes the recipe")
-    if is_linear(module) or "RMSNorm" in type(module).__name__ or "LayerNorm" in type(module).__name__:
-        return Verdict(LEFT, f"{name.partition('.')[0]} defines its class, and it may compute something else")
+    home, name = unsharded_class(module).__module__.partition(".")[0], unsharded_class(module).__name__
+    if home == "te_norms":
+        return None
+    if verdict := _swap_verdict(module, probes):
+        return Verdict(LEFT, obstacle) if (obstacle := _obstacle(module)) else verdict
+    if is_linear(module):
+        return Verdict(LEFT, f"{home} defines its class, and it may compute something else")
+    if "RMSNorm" in name or "LayerNorm" in name:
+        owner = forward_owner(module)
+        return Verdict(LEFT, f"{owner} owns its forward" if owner else "it computes or rounds as no te_norms norm does")
+    if home != "torch" and may_be_layer(module):
+        return _layer_verdict(module, probes)
     return None
 
 
-def _note_fusion(
-    verdicts: dict[nn.Module, Verdict], producer: nn.Module, what: str, parent: nn.Module, names: tuple[str, ...]
-) -> None:
-    linears = {name: base_layer(getattr(parent, name)) for name in names}
-    linears = {name: linear for name, linear in linears.items() if linear in verdicts and verdicts[linear].change}
-    if linears and producer in verdicts and verdicts[producer].change:
-        verdicts[producer] = verdicts[producer]._replace(action=FUSED, reason=f"{what} for {', '.join(linears)}")
-        for linear in linears.values():
-            verdicts[linear] = verdicts[linear]._replace(action=FUSED, reason=f"its input comes from {what}")
+def _linears(verdicts: Verdicts, parent: nn.Module, paths: tuple[Path, ...]) -> dict[str, nn.Module]:
+    """Those at `paths` that will be converted."""
+    found = {".".join(path): base_layer(value_at(parent, path)) for path in paths}
+    return {name: linear for name, linear in found.items() if linear in verdicts and verdicts[linear].change}
 
 
-def _note_fusions(verdicts: dict[nn.Module, Verdict]) -> None:
-    for module, (_, _, change) in list(verdicts.items()):
-        if change is ConvertedMLP:
-            _note_fusion(verdicts, module, "activation + cast", module, (MLPS[_class_name(module)].mlp_output,))
-        elif isinstance(change, Family):
-            attention, mlp = getattr(module, change.attention), module.get_submodule("mlp")
-            if stock_attention_class(module, change):
-                norm = getattr(module, change.attention_norm)
-                _note_fusion(verdicts, norm, "norm + cast", attention, change.attention_inputs)
-            else:
-                owner = forward_owner(attention) or type(attention).__module__.partition(".")[0]
-                verdicts[attention] = Verdict(LEFT, f"{owner} owns its forward, so it reads high precision")
-            if mlp in verdicts and verdicts[mlp].change:
-                adds = not (change.parallel_flag and getattr(module, change.parallel_flag))
-                what = "add + norm + cast" if adds else "norm + cast"
-                _note_fusion(verdicts, getattr(module, change.mlp_norm), what, mlp, change.mlp_inputs)
+def _readers(verdicts: Verdicts, layer: nn.Module, branch: Branch) -> dict[str, nn.Module]:
+    return _linears(verdicts, value_at(layer, branch.body or ()), branch.readers.paths)
 
 
-def survey(model: nn.Module, excluded: dict[nn.Module, str]) -> dict[nn.Module, Verdict]:
-    verdicts = {}
+def _note(verdicts: Verdicts, module: nn.Module, reason: str) -> None:
+    verdicts[module] = verdicts[module]._replace(action=FUSED, reason=reason)
+
+
+def _note_readers(verdicts: Verdicts, linears: dict[str, nn.Module], what: str) -> None:
+    for linear in linears.values():
+        _note(verdicts, linear, f"its input comes from {what}")
+
+
+def _note_branch(verdicts: Verdicts, layer: nn.Module, branch: Branch, adds: bool) -> None:
+    body, linears = value_at(layer, branch.body or ()), _readers(verdicts, layer, branch)
+    if branch.mlp is not None:
+        _note_readers(verdicts, _linears(verdicts, layer, (branch.mlp.output,)), "activation + cast")
+    elif owner := forward_owner(body):
+        verdicts.setdefault(body, Verdict(LEFT, f"{owner} owns its forward, so it reads high precision"))
+        linears = {}
+    if branch.norm is None:
+        if branch.readers.exclusive and 1 < len(linears) == len(branch.readers.paths):
+            _note_readers(verdicts, linears, "a shared cast")
+    elif (norm := value_at(layer, branch.norm)) in verdicts and verdicts[norm].change is ConvertedNorm:
+        what = "add + " * adds + "norm" + " + cast" * bool(linears)
+        if linears or adds:
+            _note(verdicts, norm, f"{what} for {', '.join(linears)}" if linears else what)
+        _note_readers(verdicts, linears, what)
+
+
+def _note_fusions(verdicts: Verdicts) -> None:
+    for module, (_, _, change, plan, _) in list(verdicts.items()):
+        if change is ConvertedMLP and (linears := _linears(verdicts, module, (plan.output,))):
+            _note(verdicts, module, f"activation + cast for {', '.join(linears)}")
+            _note_readers(verdicts, linears, "activation + cast")
+        elif change is LayerForward:
+            _note_branch(verdicts, module, plan.mlp, plan.parallel is None)
+            _note_branch(verdicts, module, plan.attention, False)
+
+
+def _mark_small(verdicts: Verdicts) -> None:
+    """Linear layers that share a cast count as one wide layer."""
+    groups = {module: [module] for module, verdict in verdicts.items() if verdict.change is ConvertedLinear}
+    for layer, verdict in verdicts.items():
+        if isinstance(verdict.plan, LayerPlan):
+            for branch in (verdict.plan.attention, verdict.plan.mlp):
+                group = list(_readers(verdicts, layer, branch).values())
+                groups |= dict.fromkeys(group, group)
+    for module, group in groups.items():
+        shapes = [linear.weight.shape[:: -1 if _is_transposed(linear) else 1] for linear in group]  # type: ignore[index]
+        rows, cols = sum(shape[0] for shape in shapes), shapes[0][1]
+        verdicts[module] = verdicts[module]._replace(too_small=rows * cols < _BREAK_EVEN * (rows + cols))
+
+
+def _is_transposed(linear: nn.Module) -> bool:
+    return LINEARS[qualified_name(described_class(linear))]
+
+
+def _leave_small(model: nn.Module, verdicts: Verdicts) -> None:
+    """Where every linear layer is small the host bounds the step, so the norms and activations there would lose too."""
+    left = set()
     for module in model.modules():
-        if verdict := _own_verdict(module):
+        inside = [verdicts[part] for part in module.modules() if part in verdicts]
+        sizes = [verdict.too_small for verdict in inside if verdict.change is ConvertedLinear]
+        if sizes and all(sizes):
+            left |= {part for part in module.modules() if part in verdicts and verdicts[part].change}
+    verdicts |= dict.fromkeys(left, Verdict(LEFT, "too small to gain from FP8"))
+
+
+def survey(model: nn.Module, excluded: dict[nn.Module, str], skip_small: bool) -> Verdicts:
+    verdicts, probes = {}, Probes()
+    for module in model.modules():
+        if verdict := _own_verdict(module, probes):
             verdicts[module] = Verdict(LEFT, excluded[module]) if verdict.change and module in excluded else verdict
+    _mark_small(verdicts)
+    if skip_small:
+        _leave_small(model, verdicts)
     _note_fusions(verdicts)
     return verdicts
-
-
-def entry_for(name: str, module: nn.Module, verdict: Verdict) -> Entry:
-    too_small = False
-    if verdict.change is ConvertedLinear:
-        rows, cols = module.weight.shape  # type: ignore[misc]
-        too_small = rows * cols < _BREAK_EVEN * (rows + cols)
-    return Entry(name, original_class(module).__name__, verdict.action, verdict.reason, too_small)

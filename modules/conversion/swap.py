@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from te_norms.modules.conversion.fallback import falls_back_for_transform
+from te_norms.modules.conversion.families import REGISTERED
 
 SWAPPED_FORWARDS: set[Callable[..., Any]] = set()
 
@@ -20,7 +21,7 @@ class Swapped(nn.Module):
     _original: ClassVar[type[nn.Module]]
     _added: tuple[str, ...]  # the attributes that the swap gave the module
 
-    def _adopt(self) -> None:
+    def _adopt(self, *details: Any) -> None:
         """Takes the place of a constructor."""
 
     def _release(self) -> None:
@@ -76,10 +77,10 @@ def _blank(mixin: type, original: type) -> Swapped:
     return object.__new__(_swapped_class(mixin, original))
 
 
-def swap(module: Any, mixin: type) -> None:
+def swap(module: Any, mixin: type, *details: Any) -> None:
     before = set(vars(module))
     module.__class__ = _swapped_class(mixin, module.__class__)
-    module._adopt()
+    module._adopt(*details)
     module._added = tuple(set(vars(module)) - before)
 
 
@@ -97,3 +98,16 @@ def unswap(module: Any) -> None:
 
 def original_class(module: nn.Module) -> type[nn.Module]:
     return module._original if isinstance(module, Swapped) else type(module)
+
+
+def unsharded_class(module: nn.Module) -> type[nn.Module]:
+    """FSDP puts a subclass with no forward of its own in front of a module that it shards."""
+    cls = type(module)
+    cls = cls.__bases__[-1] if cls.__name__.startswith("FSDP") and len(cls.__bases__) == 2 else cls
+    return cls._original if issubclass(cls, Swapped) else cls
+
+
+def described_class(module: nn.Module) -> type[nn.Module]:
+    """The class whose forward says what `module` computes."""
+    cls = unsharded_class(module)
+    return REGISTERED.get(cls, cls)

@@ -39,3 +39,9 @@ def upgraded_module(state: dict[str, Any]) -> dict[str, Any]:
         kept["_added"] = tuple(name for name in state["_added"] if name in kept)
         kept["_added"] += ("_structure",) * ("_layout_text" in state)
     return kept
+
+
+def upgraded_mlp(state: dict[str, Any]) -> dict[str, Any]:
+    """The pickled attributes of a converted MLP, which once described it by its family. It must then set its `_plan`."""
+    kept = {name: value for name, value in state.items() if name == "_added" or name not in state["_added"]}
+    return kept | {"_added": ("_plan",)}
