@@ -29,13 +29,15 @@ _SIZES = {
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
     "kv_lora_rank q_lora_rank moe_shared_expert_intermediate_size",
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads "
-    "num_key_value_heads num_experts num_local_experts n_routed_experts moe_num_experts "
+    "linear_num_key_heads linear_num_value_heads num_key_value_heads "
+    "num_experts num_local_experts n_routed_experts moe_num_experts "
     "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers",
-    16: "head_dim v_head_dim kv_channels",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
+    16: "head_dim v_head_dim kv_channels mamba_d_state state_size ssm_state_size mamba_d_head mamba_head_dim "
+    "linear_key_head_dim linear_value_head_dim linear_head_dim",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_chunk_size chunk_size mamba_n_heads mamba_num_heads",
     2: "num_experts_per_tok moe_topk moe_k",
-    1: "n_group topk_group first_k_dense_replace",
-    128: "vocab_size vocab_size_per_layer_input",
+    1: "n_groups n_group topk_group first_k_dense_replace",
+    128: "mamba_d_ssm vocab_size vocab_size_per_layer_input",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
 

@@ -74,15 +74,11 @@ class _DeferringHead(nn.Module):
 
     def __init__(self, head: nn.Module) -> None:
         super().__init__()
-        self.head = head
+        self._modules["head"] = head
 
-    @property
-    def weight(self) -> Any:
-        return self.head.weight
-
-    @property
-    def bias(self) -> Any:
-        return self.head.bias
+    def __getattr__(self, name: str) -> Any:
+        head = self._modules["head"]
+        return head if name == "head" else getattr(head, name)
 
     def forward(self, hidden: Tensor) -> Any:
         return PendingLogits(self.head, hidden)

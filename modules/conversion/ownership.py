@@ -55,9 +55,9 @@ def _decorators(cls: type[nn.Module]) -> list[Any]:
 
 
 def has_foreign_decorator(cls: type[nn.Module]) -> bool:
-    """Whether something that is not transformers' own wraps the forward of `cls`. It may do anything."""
+    """Whether the forward of `cls` has a wrapper that is not from transformers or its `kernels`. It may do anything."""
     homes = [getattr(wrapper, "__globals__", {}).get("__name__", "") for wrapper in _decorators(cls)]
-    return not all(home.startswith("transformers.") for home in homes)
+    return not all(home.startswith(("transformers.", "kernels.")) for home in homes)
 
 
 def renamed_keywords(cls: type[nn.Module]) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from te_norms.modules.conversion.fallback import value_at
-from te_norms.modules.conversion.families import ACTIVATION_CLASSES, GELUS, LINEARS, Path, qualified_name
+from te_norms.modules.conversion.families import ACTIVATION_CLASSES, GELUS, LINEARS, qualified_name
 from te_norms.modules.conversion.plans import Branch, Child, Dropout, Mlp, Scale, Step
 from te_norms.modules.conversion.stand_ins import Unrecognised
 from te_norms.modules.conversion.swap import described_class

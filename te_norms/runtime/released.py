@@ -42,6 +42,6 @@ def upgraded_module(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_mlp(state: dict[str, Any]) -> dict[str, Any]:
-    """The pickled attributes of a converted MLP, which once described it by its family. It must then set its `_plan`."""
+    """The pickled attributes of a converted MLP, once described by its family. It must then set its `_plan`."""
     kept = {name: value for name, value in state.items() if name == "_added" or name not in state["_added"]}
     return kept | {"_added": ("_plan",)}

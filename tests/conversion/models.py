@@ -26,14 +26,26 @@ FAMILIES = {
     "gpt_neox": ("gpt_neox", _NEOX | {"hidden_dropout": 0.1}),
     "gpt_neox_sequential": ("gpt_neox", _NEOX | {"use_parallel_residual": False}),
 }
-UNKNOWN = {"phi3": ("phi3", _NEOX), "opt": ("opt", _NEOX | {"ffn_dim": 80, "word_embed_proj_dim": 48})}
+_MOE = _LLAMA | {"num_experts_per_tok": 2, "output_router_logits": True}
+RELATIVES = {
+    "phi3": ("phi3", _NEOX | {"resid_pdrop": 0.1}),
+    "olmo2": ("olmo2", _LLAMA),
+    "granite": ("granite", _LLAMA | {"residual_multiplier": 0.3, "logits_scaling": 4.0}),
+    "cohere": ("cohere", _NEOX),
+    "mixtral": ("mixtral", _MOE | {"num_local_experts": 4, "router_jitter_noise": 0.1}),
+    "qwen2_moe": (
+        "qwen2_moe",
+        _MOE | {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    ),
+}
+UNKNOWN = {"opt": ("opt", _NEOX | {"ffn_dim": 80, "word_embed_proj_dim": 48})}
 UNCONVERTIBLE = {"falcon": ("falcon", {"hidden_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2})}
 
 
 def tiny(family, device="cpu", dtype=torch.float32, **changes):
     """The same model at every call. Norm weights and biases are random, so that a mistake with one shows."""
     transformers = pytest.importorskip("transformers")
-    kind, sizes = (FAMILIES | UNKNOWN | UNCONVERTIBLE)[family]
+    kind, sizes = (FAMILIES | RELATIVES | UNKNOWN | UNCONVERTIBLE)[family]
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(kind, **tokens | sizes | changes)
     torch.manual_seed(0)
@@ -53,10 +65,10 @@ def step(model, seed=0, call=None):
     ids = tokens(next(model.parameters()).device, seed)
     model.zero_grad()
     torch.manual_seed(seed)
-    out = (call or model)(input_ids=ids, labels=ids, use_cache=False)
+    out = (model if call is None else call)(input_ids=ids, labels=ids, use_cache=False)
     out.loss.backward()
     gradients = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
-    return {"logits": out.logits.detach(), **gradients}
+    return {"logits": (out.loss if out.logits is None else out.logits).detach(), **gradients}
 
 
 def assert_equal(actual, expected):

@@ -117,8 +117,9 @@ def test_the_report_folds_layers_and_says_which_are_too_small():
         model = nn.ModuleList([nn.Linear(4096, 1024), nn.Linear(4096, 1024), nn.Linear(576, 1536)])
     report = te.convert(model, "rowwise")
     assert [entry.too_small for entry in report.entries] == [False, False, True]
-    title, _, _, large, small = str(report).splitlines()
+    title, share, _, _, large, small = str(report).splitlines()
     assert title == "Recipe: Float8RowwiseScaling. Modules: 0 fused, 3 cast, 0 swapped, 0 left alone."
+    assert share == "100.0% of the weights' matmul work runs in FP8."
     assert large.split()[:4] == ["*", "2", "Linear", "cast"]
     assert small.startswith("2 ") and small.endswith("too small to gain from FP8")
 

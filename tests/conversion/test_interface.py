@@ -102,13 +102,13 @@ def post_norm_forward(self, hidden_states, **kwargs):
 
 
 def scaled_forward(self, hidden_states, **kwargs):
-    stream = hidden_states + 2 * self.attn(self.ln_1(hidden_states), **kwargs)[0]
+    stream = 2 * hidden_states + self.attn(self.ln_1(hidden_states), **kwargs)[0]
     return stream + self.mlp(self.ln_2(stream))
 
 
 def cache_returning_forward(self, hidden_states, use_cache=False, **kwargs):
     stream = hidden_states + self.attn(self.ln_1(hidden_states), **kwargs)[0]
-    return (stream + self.mlp(self.ln_2(stream)),) + (None,) * bool(use_cache)
+    return (stream + self.mlp(self.ln_2(stream)),) + (None,) * (1 + bool(use_cache))
 
 
 def gpt2_layer():
@@ -145,7 +145,7 @@ def test_a_layer_that_computes_something_else_is_not_fused(forward, monkeypatch)
     te.convert(layer, None)
     saved, layer = pickle.dumps(layer), copy.deepcopy(original)
     install(forward, layer, monkeypatch)
-    assert te.convert(layer, None)[""][2:4] == ("left alone", "it is not built like the GPT2Block that te_norms knows")
+    assert te.convert(layer, None)[""][2:4] == ("left alone", "its forward is not one that te_norms can fuse")
     warn_once.cache_clear()
     with pytest.warns(te.SlowPathWarning, match="no longer fused"):
         loaded = pickle.loads(saved)
