@@ -2,7 +2,8 @@
 
 python -m ci.convert_all [model_type ...]
 
-It fails if a conversion raises, or moves the logits, the loss or a gradient by more than fp32 rounding.
+It fails if a conversion raises, or moves the logits, the loss or a gradient by more than fp32 rounding. A step
+in FP8 follows, which must be finite.
 """
 
 import argparse
@@ -49,26 +50,28 @@ class Outcome(NamedTuple):
     fused_head: bool
 
 
-def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
-    """The changes that make a configuration tiny."""
+def _shrunk(settings: dict[str, Any], fill: bool) -> dict[str, Any]:
+    """The changes that make a configuration tiny. `fill` also sets the sizes that it leaves open."""
     changes, layers = {}, settings.get("num_hidden_layers")
     for name, value in settings.items():
-        if name in SIZES and type(value) is int:
+        if name in SIZES and (type(value) is int or (fill and value is None)):
             changes[name] = SIZES[name]
+        elif fill and name == "is_decoder":
+            changes[name] = True
         elif name.endswith("token_id") and type(value) is int and value >= SIZES["vocab_size"]:
             changes[name] = 1
         elif isinstance(value, list) and len(value) == layers:
             changes[name] = value[: SIZES["num_hidden_layers"]]
-        elif isinstance(value, dict) and name.endswith("config") and _shrunk(value):
-            changes[name] = value | _shrunk(value)
+        elif isinstance(value, dict) and name.endswith("config") and _shrunk(value, fill):
+            changes[name] = value | _shrunk(value, fill)
     if "qk_rope_head_dim" in changes:  # these derive it
         changes.pop("head_dim", None)
     return changes
 
 
-def tiny_model(model_type: str) -> nn.Module:
+def tiny_model(model_type: str, fill: bool = False) -> nn.Module:
     config = transformers.AutoConfig.for_model(model_type)
-    config = transformers.AutoConfig.for_model(model_type, **_shrunk(config.to_dict()))
+    config = transformers.AutoConfig.for_model(model_type, **_shrunk(config.to_dict(), fill))
     with torch.device("meta"):
         size = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
     if size > _MAX_PARAMETERS:
@@ -101,12 +104,29 @@ def _error(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
     return float(torch.stack(errors).nan_to_num(float("inf")).max())
 
 
+def _built(model_type: str) -> tuple[nn.Module, dict[str, Tensor]]:
+    with contextlib.suppress(Exception):
+        return (model := tiny_model(model_type)), step(model)
+    return (model := tiny_model(model_type, fill=True)), step(model)
+
+
+def _own_rounding(model_type: str) -> float:
+    """How far the original in fp32 is from itself in float64. A few models amplify rounding errors."""
+    model, expected = _built(model_type)
+    with contextlib.suppress(RuntimeError):
+        return _error(expected, step(model.double()))
+    return 0.0
+
+
 def compare(model: nn.Module, expected: dict[str, Tensor]) -> Outcome:
     report = te.convert(model, None)
     actual = step(model)
     error = _error(actual, expected) if "logits" in actual else float("inf")
     te.convert(model, None, fuse_head=True)
     fused = step(model)
+    te.convert(model, "current")
+    if not all(value.isfinite().all() for value in step(model).values()):
+        raise ValueError("a step in FP8 is not finite")
     reasons = [entry.reason for entry in report.entries if entry.action == "fused"]
     norms, layers = (any(r.startswith(start) for r in reasons) for start in (("norm", "add + norm"), "attention"))
     return Outcome(max(error, _error(fused, expected)), norms, layers, "logits" not in fused)
@@ -122,8 +142,7 @@ def main() -> int:
         counts["tried"] += 1
         try:
             with contextlib.redirect_stdout(None):
-                model = tiny_model(model_type)
-            expected = step(model)
+                model, expected = _built(model_type)
             if not _error(step(model), expected) < TOLERANCE / 10:
                 raise ValueError("two of its own steps differ, or are not finite")
         except Exception as error:
@@ -137,11 +156,13 @@ def main() -> int:
             print(f"{model_type:28} FAILED: {error!r}", flush=True)
             continue
         found = [name.replace("_", " ") for name in Outcome._fields[1:] if getattr(outcome, name)]
-        counts.update(found + ["failed"] * (outcome.error > TOLERANCE))
-        print(
-            f"{model_type:28} {outcome.error:.0e} {'FAILED ' * (outcome.error > TOLERANCE)}{', '.join(found)}",
-            flush=True,
-        )
+        counts.update(found)
+        if outcome.error > TOLERANCE:
+            own = _own_rounding(model_type)
+            failed = not outcome.error < min(own, 10 * TOLERANCE)
+            counts["failed"] += failed
+            found.append(f"{'FAILED: ' * failed}the original is {own:.0e} from float64")
+        print(f"{model_type:28} {outcome.error:.0e} {', '.join(found)}", flush=True)
     names = "tried", "built", "fused norms", "fused layers", "fused head", "failed"
     print(f"transformers {transformers.__version__}: " + ", ".join(f"{counts[name]} {name}" for name in names))
     return int(counts["failed"] > 0 or not counts["built"])

@@ -68,7 +68,7 @@ def _top_k(holders: list[Any]) -> int | None:
 
 def expert_shares(model: nn.Module) -> dict[nn.Module, float]:
     """For each module of the experts, the share of the tokens that it sees; all of them, if the model does not say."""
-    shares = {}
+    shares: dict[nn.Module, float] = {}
     for block, routers, counts in _mixtures(model):
         modules = [block, *routers, *counts]
         configs = [getattr(module, "config", None) for module in (*modules, model)]

@@ -117,6 +117,11 @@ def _unbound_forward(cls: Any) -> Callable[..., Any]:
     return forward
 
 
+def _unbound_forward_of(model: nn.Module) -> Callable[..., Any]:
+    cls: Any = unsharded_class(model)
+    return _unbound_forward(cls)
+
+
 class ModelForward(BoundForward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _forward(self.layer, *args, **kwargs)
@@ -124,11 +129,11 @@ class ModelForward(BoundForward):
     @property
     def __func__(self) -> Callable[..., Any]:
         """accelerate wraps this, and binds it to the model again when it unwraps."""
-        return _unbound_forward(unsharded_class(self.layer))
+        return _unbound_forward_of(self.layer)
 
 
 def _is_model_forward(model: nn.Module, forward: Any) -> bool:
-    return getattr(forward, "__func__", None) is _unbound_forward(unsharded_class(model))
+    return getattr(forward, "__func__", None) is _unbound_forward_of(model)
 
 
 def _has_model_forward(model: nn.Module) -> bool:

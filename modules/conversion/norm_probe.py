@@ -121,7 +121,7 @@ def _candidates(module: nn.Module, reads: Reads) -> Iterator[tuple[NormStyle, fl
     epsilons += [(value, value) for value in (*reads.values(), *constants)]
     names = [name for name, _ in module.named_parameters()]
     for (eps, value), order, centered in itertools.product(epsilons, itertools.permutations(names), (False, True)):
-        weight, bias, *_ = *order, None, None
+        weight, bias = (*order, None, None)[:2]
         if isinstance(value, float) and 0 < value < 1 and (centered or bias is None):
             for offset, mode in ((0.0, "fp32"), (0.0, "llama"), (1.0, "fp32")):
                 yield NormStyle(centered, eps, offset, mode, weight, bias), value

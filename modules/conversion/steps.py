@@ -35,7 +35,7 @@ def _warn_of_leftover_forward() -> None:
     )
 
 
-def runs_plainly(module: nn.Module) -> bool:
+def runs_plainly(module: Any) -> bool:
     """A wrapper that has come and gone must not end the fusion."""
     if is_unobserved(module):
         return True

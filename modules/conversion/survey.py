@@ -147,7 +147,7 @@ def _mark_small(verdicts: Verdicts) -> None:
     for module, group in groups.items():
         shapes = [linear.weight.shape[:: -1 if _is_transposed(linear) else 1] for linear in group]  # type: ignore[index]
         rows, cols = sum(shape[0] for shape in shapes), shapes[0][1]
-        verdicts[module] = verdicts[module]._replace(too_small=rows * cols < _BREAK_EVEN * (rows + cols))
+        verdicts[module] = verdicts[module]._replace(too_small=bool(rows * cols < _BREAK_EVEN * (rows + cols)))
 
 
 def _is_transposed(linear: nn.Module) -> bool:

@@ -35,7 +35,7 @@ RELATIVES = {
     "mixtral": ("mixtral", _MOE | {"num_local_experts": 4, "router_jitter_noise": 0.1}),
     "qwen2_moe": (
         "qwen2_moe",
-        _MOE | {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+        _MOE | {"head_dim": 24, "num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
     ),
 }
 UNKNOWN = {"opt": ("opt", _NEOX | {"ffn_dim": 80, "word_embed_proj_dim": 48})}

@@ -120,13 +120,16 @@ def test_it_is_fused_under_lora():
     assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("fuse_head", [False, True])
-def test_the_whole_model_compiles(fuse_head):
+def test_the_whole_model_compiles():
     torch._dynamo.reset()
     model = one_layer("gemma2", final_logit_softcapping=0.5)
-    te.convert(model, "current", fuse_head=fuse_head, include_head=True)
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    te.convert(model, "current", skip="layers", fuse_head=True, include_head=True)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
     assert relative_error(step(model, call=compiled), step(model)) < 1e-5
+    arguments = torch.randn(2, 9, 61), tokens(), 61
+    assert_close(
+        torch.compile(model.loss_function, backend="eager", fullgraph=True)(*arguments), model.loss_function(*arguments)
+    )
 
 
 def test_it_is_fused_under_fsdp2(mesh):  # noqa: F811

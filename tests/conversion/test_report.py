@@ -22,7 +22,7 @@ def test_experts_count_by_the_share_that_a_token_uses():
     model = tiny("qwen2_moe", num_hidden_layers=1)
     report = te.convert(model)
     stacked = not isinstance(model.model.layers[0].mlp.experts, nn.ModuleList)
-    dense, experts, routers = ATTENTION + 3 * 48 * 32, 2 * 3 * 48 * 32, 48 * (4 + 1)
+    dense, experts, routers = ATTENTION * 24 // 16 + 3 * 48 * 32, 2 * 3 * 48 * 32, 48 * (4 + 1)
     assert report.fp8_share == pytest.approx((dense + experts * (not stacked)) / (dense + experts + routers + HEAD))
     assert sum("router" in entry.reason for entry in report.entries) == 2
     assert type(model.model.layers[0].mlp.shared_expert_gate) is nn.Linear
