@@ -57,16 +57,15 @@ class _Run(NamedTuple):
     returned: int | None  # the length of the result, if that is a tuple
 
 
-def _run(layer: nn.Module, reads: Reads, inlined: tuple[Path, ...], given: dict[str, Any], training: bool) -> _Run:
-    trace = Trace(layer, reads, training, inlined)
+def _run(trace: Trace, given: dict[str, Any]) -> _Run:
     result, reader = trace.run((), (trace.input,), given), Reader(trace)
     output, *others = result if type(result) is tuple else (result,)
     structure, attended = reader.layer(output)
     reader.finish(attended)
     require(all(other.op == "item" and other.detail == 1 and other.inputs[0] is attended for other in others))
     args, kwargs = trace.arguments.get(attended, (attended.inputs, {}))
-    args = tuple(... if isinstance(value, Symbol) else value for value in args)
-    kwargs = {name: ... if isinstance(value, Symbol) else value for name, value in kwargs.items()}
+    args = tuple(... if type(value) is Symbol else value for value in args)
+    kwargs = {name: ... if type(value) is Symbol else value for name, value in kwargs.items()}
     return _Run(structure, args, kwargs, len(result) if type(result) is tuple else None)
 
 
@@ -92,8 +91,16 @@ class _LayerProbe:
         self.required = {p.name: Opaque(p.name) for p in named if p.default is p.empty}
         self.plain = self.run(self.required)
 
-    def run(self, given: dict[str, Any], training: bool = True) -> _Run:
-        return _run(self.layer, self.reads, self.inlined, given, training)
+    def run(self, given: dict[str, Any], training: bool = True, tuples: bool = False) -> _Run:
+        trace = Trace(self.layer, self.reads, training, self.inlined)
+        trace.calls_give_tuples = tuples
+        return _run(trace, given)
+
+    def check_tuples(self) -> None:
+        """A forward that asks whether a child gave a tuple may only take its first item."""
+        runs = self.plain, self.run(self.required, tuples=True)
+        branches = [[branch._replace(unpacks=True) for branch in run.structure[:2]] for run in runs]
+        require(repr(branches[0]) == repr(branches[1]) and runs[0].returned == runs[1].returned)
 
     def _run_alike(self, given: dict[str, Any], training: bool = True) -> _Run | None:
         """`None` unless it computes what the plainest call does."""
@@ -151,6 +158,7 @@ def _probe_layer(layer: nn.Module, reads: Reads) -> LayerPlan:
     halves = [(name, child) for name, child in halves if _may_trace(child)]
     inlined = tuple(((name,), unsharded_class(child)) for name, child in halves) if len(halves) == 2 else ()
     probe = _LayerProbe(layer, reads, tuple(path for path, _ in inlined))
+    probe.check_tuples()
     contract = probe.contract()
     plan = LayerPlan(*probe.plain.structure, inlined, contract, tuple(reads.items()))
     used = {path[0] for branch in (plan.attention, plan.mlp) for path in _matrices(branch)}

@@ -24,6 +24,7 @@ class Opaque:
 
     __bool__ = __eq__ = __ne__ = __getattr__ = __iadd__ = __imul__ = _refuse
     __hash__ = object.__hash__
+    __class__: Any = property(_refuse)  # `isinstance` asks for it
 
 
 class Symbol(Opaque):
@@ -40,7 +41,7 @@ class Symbol(Opaque):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return Tensor  # for `isinstance`
+        return tuple if self.op == "call" and self._trace.calls_give_tuples else Tensor
 
     def __add__(self, other: Any) -> "Symbol":
         return Symbol(self._trace, "add", (self, other))
@@ -81,6 +82,7 @@ class Trace:
 
     def __init__(self, module: nn.Module, reads: Reads, training: bool, inlined: tuple[Path, ...] = ()) -> None:
         self.module, self.training, self.inlined = module, training, inlined
+        self.calls_give_tuples = False  # as far as `isinstance` can tell
         self.symbols: list[Symbol] = []
         self.arguments: dict[Symbol, tuple[tuple[Any, ...], dict[str, Any]]] = {}  # of calls with more than a tensor
         self.input = Symbol(self, "input")
@@ -98,7 +100,7 @@ class Trace:
     def _call(self, path: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if path in self.inlined:
             return self.run(path, args, kwargs)
-        (x,) = [value for value in (*args, *kwargs.values()) if isinstance(value, Symbol)]
+        (x,) = [value for value in (*args, *kwargs.values()) if type(value) is Symbol]
         result = Symbol(self, "call", (x,), path)
         if kwargs or args[1:]:
             self.arguments[result] = args, kwargs

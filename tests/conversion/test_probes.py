@@ -111,7 +111,14 @@ class Block(nn.Module):
         h = (normed if self.quirk == "post-norm residual" else x) + branch * self.gain
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.quirk != "frozen"):
             branch = self.ff(self.n2(h))
+        if self.quirk in ("takes a tuple", "adds up a tuple") and isinstance(branch, tuple):
+            branch = branch[0] if self.quirk == "takes a tuple" else branch[0] + branch[1]
+        if self.quirk == "looks at the mask" and isinstance(mask, torch.Tensor):
+            branch = branch * mask * 2
         return h if options.get("early") else h + branch
+
+
+FUSIBLE = None, "swapped", "takes a tuple"
 
 
 def results(block, *args, **kwargs):
@@ -123,14 +130,24 @@ def results(block, *args, **kwargs):
 
 @pytest.mark.parametrize(
     "quirk",
-    [None, "swapped", "always drops", "skips", "scales in training", "extra call", "post-norm residual", "frozen"],
+    [
+        *FUSIBLE,
+        "always drops",
+        "skips",
+        "scales in training",
+        "extra call",
+        "post-norm residual",
+        "frozen",
+        "adds up a tuple",
+        "looks at the mask",
+    ],
 )
 def test_a_layer_is_fused_only_if_every_step_has_its_place(quirk):
     model = nn.ModuleList([Block(), Block(quirk)])
     expected = results(model[1], torch.ones(WIDTH))
     report = te.convert(model.eval(), None)
     assert (report["0"].action, report["0.ff"].action) == ("fused", "fused")
-    assert (report["1"].action == "fused") == (quirk in (None, "swapped"))
+    assert (report["1"].action == "fused") == (quirk in FUSIBLE)
     assert ("1.ff" in [entry.name for entry in report.entries]) == (quirk != "swapped")
     torch.testing.assert_close(results(model[1].train(), torch.ones(WIDTH)), expected, rtol=0, atol=1e-5)
 
