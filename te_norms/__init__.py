@@ -21,7 +21,7 @@ from te_norms.modules.attention.multihead import MultiheadAttention
 from te_norms.modules.attention.rotary import RotaryPositionEmbedding
 from te_norms.modules.attention.transformer import TransformerLayer
 from te_norms.modules.binding import load_scaling_state_dict, scaling_state_dict, set_recipe, update_scales
-from te_norms.modules.conversion import convert, revert
+from te_norms.modules.conversion import convert, register_class, revert
 from te_norms.modules.head.function import linear_cross_entropy
 from te_norms.modules.linear import LayerNormLinear, Linear
 from te_norms.modules.mlp import LayerNormMLP
@@ -106,6 +106,7 @@ __all__ = [
     "prepare_for_saving",
     "quantized_model_init",
     "recipe",
+    "register_class",
     "restore_from_func_ctx",
     "restore_from_saved",
     "revert",
