@@ -107,11 +107,11 @@ class FP8Module(RecipeHolder, Shardable):
         fp8_grad: bool = False,
         structure: Structure | None = None,
         heads: Heads | None = None,
-        last: "FP8Module | None" = None,
+        owners: tuple[tuple["FP8Module", ...], ...] = (),
     ) -> Results:
         """A block without a norm may have a `quantized` input, whose anchor is `inputs.x`. A `structure` replaces the
-        module's own. With `heads`, whose tensors are in `inputs`, the result is split for attention. The second layer
-        may belong to another module, `last`, which must run under the same settings."""
+        module's own. With `heads`, whose tensors are in `inputs`, the result is split for attention. A block may span
+        modules that run alike: `owners` then has those of each layer, beginning with this one."""
         refuse_transforms(inputs)
         parallel, late_bias = self._parallel, None
         if is_first_microbatch is not None or fp8_output or self._deferred is not None:
@@ -129,8 +129,8 @@ class FP8Module(RecipeHolder, Shardable):
         x, input_spec, sharded = inputs.x, None, self._is_fsdp_managed_module
         scheme, scaling, calibrating = self._precision(x.device)
         scalings: Any = () if scaling is None else (scaling,)
-        if last is not None and scaling is not None:
-            scalings = scaling, last._precision(x.device).scaling
+        if len(owners) > 1 and scaling is not None:
+            scalings = scaling, owners[1][0]._precision(x.device).scaling
         # Not `_replace`: in torch 2.11 Dynamo cannot pass its result to a `graph_entry`.
         if quantized is not None and scheme is not None:
             operand, input_spec = Outputs(None, *quantized._parts), quantized._spec

@@ -85,6 +85,7 @@ def _is_unchanged(module: "weakref.ref[RecipeHolder]", snapshot: Snapshot) -> bo
 
 class RecipeHolder(ScalingStateInDict):
     _is_replica = False  # DataParallel sets it on the shallow copies that it runs, each in a thread of its own
+    _scale_owner: tuple[Any, ...] = ()  # a module that runs first, and whose delayed scales serve this one too
 
     def _start_scaling(self, gemms: int) -> None:
         self._bound = HIGH_PRECISION
@@ -108,6 +109,16 @@ class RecipeHolder(ScalingStateInDict):
         self._precision(self._device())
         vars(replica).update(_bound=settings, _memory=ForwardMemory(), _weight_cache=WeightCache())
         return replica
+
+    def _runs_like(self, other: "RecipeHolder") -> bool:
+        """An enclosing `autocast` holds for both, so only their bound recipes can differ."""
+        return self._bound.recipe is other._bound.recipe or self._bound.recipe == other._bound.recipe
+
+    def _scales_holder(self) -> "RecipeHolder":
+        for owner in self._scale_owner:
+            if isinstance(owner, RecipeHolder) and self._runs_like(owner):
+                return owner
+        return self
 
     def _snapshot(self) -> Snapshot:
         """Of all that the weights are made from."""
@@ -168,9 +179,10 @@ class RecipeHolder(ScalingStateInDict):
         )
 
     def _scaling_for(self, settings: Settings, rule: DelayedRule, device: torch.device, runs: bool) -> Scaling:
-        state, training, traced = self._scaling, is_training(), torch.compiler.is_compiling()
+        holder, training, traced = self._scales_holder(), is_training(), torch.compiler.is_compiling()
+        state = holder._scaling
         evaluates = not training or not (self.training or any([p.requires_grad for p in self.parameters()]))
-        trains = training and not THREAD.context.updates_paused
+        trains = training and not THREAD.context.updates_paused and holder is self  # the owner has joined the step
         purpose = enclosing_settings() is None, trains, evaluates, not self.training, runs, traced
         if self._is_replica and state.allocated:
             if state.scale.device == device:

@@ -13,7 +13,7 @@ from te_norms.modules.binding import fp8_modules, set_recipe
 from te_norms.modules.conversion import head
 from te_norms.modules.conversion.bound import REPLICATE
 from te_norms.modules.conversion.fast_path import leave_fast_paths
-from te_norms.modules.conversion.fusion import ConvertedMLP, LayerForward, layer_forward_of
+from te_norms.modules.conversion.fusion import ConvertedMLP, LayerForward, joined_linears, layer_forward_of
 from te_norms.modules.conversion.leaves import ConvertedLinear, ConvertedNorm
 from te_norms.modules.conversion.ownership import HOOKED_FORWARD, drop_leftover_forward, is_swapped_forward
 from te_norms.modules.conversion.report import FUSED, LEFT, SWAPPED, Entry, Report
@@ -63,9 +63,21 @@ def _make(verdict: Verdict, module: Any) -> None:
         elif verdict.plan is not None:
             module._adopt(verdict.plan)
     elif (forward := layer_forward_of(module)) is not None:
-        forward.plan = verdict.plan
+        forward.plan, forward.as_blocks = verdict.plan, True
     else:
         module.forward = LayerForward(module, verdict.plan)
+
+
+def _share_scales(model: nn.Module) -> None:
+    """Layers that a block joins have one delayed scale, even when they run apart, so that none goes stale."""
+    for module in model.modules():
+        if isinstance(module, ConvertedLinear):
+            vars(module).pop("_scale_owner", None)
+    for module in model.modules():
+        for first, *others in joined_linears(module):
+            if all(isinstance(linear, ConvertedLinear) for linear in (first, *others)):
+                for other in others:
+                    other._scale_owner = (first,)
 
 
 def _loss_verdicts(model: nn.Module, excluded: dict[nn.Module, str], fuse_head: bool) -> Verdicts:
@@ -158,6 +170,7 @@ def convert(
             head.restore_loss(module)
         else:
             head.set_loss(module, verdict.action == FUSED)
+    _share_scales(model)
     leave_fast_paths(model)
     has_gemms = bool(fp8_modules(model))
     set_recipe(model, recipe if has_gemms else None, amax_reduction_group=amax_reduction_group)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from te_norms.modules.conversion.attention_probe import attention_plan
 from te_norms.modules.conversion.fallback import value_at
 from te_norms.modules.conversion.families import Path
 from te_norms.modules.conversion.norm_probe import may_be_norm, takes_one_input
@@ -196,6 +197,8 @@ def layer_plan(layer: nn.Module, probes: Probes) -> LayerPlan | None:
     keyword = plan.contract.stream_keyword
     if keyword not in (None, _input_name(value_at(layer, attention.body or ()))):
         attention = attention._replace(readers=Readers())
+    elif not plan.shares_norm:
+        attention = attention._replace(inside=attention_plan(value_at(layer, attention.body or ()), probes))
     return plan._replace(attention=attention, mlp=mlp)
 
 

@@ -1,25 +1,27 @@
 """The fused forward of a layer and of an MLP."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from te_norms.modules.conversion.blocks import Lead, attention_block, mlp_block
 from te_norms.modules.conversion.bound import BoundForward
 from te_norms.modules.conversion.contract import attention_arguments, layer_plan, mlp_plan
 from te_norms.modules.conversion.fallback import falls_back_for_transform, flags_hold, value_at, warn_of_slow_path
 from te_norms.modules.conversion.ownership import WRAPPED_FORWARDS
-from te_norms.modules.conversion.plans import WEIGHTS_FLAG, Branch, Contract, LayerPlan, Mlp
+from te_norms.modules.conversion.plans import CACHE_ARGUMENTS, WEIGHTS_FLAG, Branch, Contract, LayerPlan, Mlp
 from te_norms.modules.conversion.stand_ins import Probes
 from te_norms.modules.conversion.steps import applied, branch_input, run_mlp, runs_plainly
+from te_norms.modules.conversion.structure import base_layer
 from te_norms.modules.conversion.swap import Swapped
 from te_norms.modules.conversion.symbols import is_checkpointing_layer
 from te_norms.quantization.order import release_attached
+from te_norms.runtime.internals import run_forward_hooks
 from te_norms.runtime.released import upgraded_mlp
 from te_norms.runtime.slow_paths import warn_once
-
-_CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
 
 
 def _warn_of_other_class(module: nn.Module) -> None:
@@ -51,19 +53,55 @@ def _first(branch: Branch, result: Any) -> Tensor:
     return result[0] if branch.unpacks or isinstance(result, tuple) else result
 
 
-def run_layer(layer: nn.Module, plan: LayerPlan, stream: Tensor, given: dict[str, Any]) -> Any:
-    attention, mlp, contract = plan.attention, plan.mlp, plan.contract
+def _lead(layer: nn.Module, branch: Branch, stream: Tensor, addend: Tensor | None) -> Lead:
+    return Lead(None if branch.norm is None else value_at(layer, branch.norm), stream, addend)
 
-    x, stream = branch_input(layer, attention, stream, None)
-    args, kwargs = attention_arguments(contract, x, given)
-    attended = value_at(layer, attention.body or ())(*args, **kwargs)
+
+def _attention_as_block(layer: nn.Module, plan: LayerPlan, stream: Tensor, given: dict[str, Any]) -> Any:
+    args, kwargs = attention_arguments(plan.contract, None, given)
+    if plan.contract.stream_keyword is None:
+        args = args[1:]
+    else:
+        del kwargs[plan.contract.stream_keyword]
+    return attention_block(layer, plan.attention, _lead(layer, plan.attention, stream, None), args, kwargs)
+
+
+def _mlp_as_block(layer: nn.Module, branch: Branch, stream: Tensor, addend: Tensor | None) -> Any:
+    if branch.mlp is not None:
+        return mlp_block(layer, branch.mlp, _lead(layer, branch, stream, addend))
+    body = value_at(layer, branch.body or ())
+    if not isinstance(body, ConvertedMLP) or body._plan is None or branch.unpacks or not runs_plainly(body):
+        return None
+    if not flags_hold(body, body._plan.flags):
+        return None
+    done = mlp_block(body, body._plan, _lead(layer, branch, stream, addend))
+    if done is not None:
+        run_forward_hooks(body, done[0])
+    return done
+
+
+def run_layer(layer: nn.Module, plan: LayerPlan, as_blocks: bool, stream: Tensor, given: dict[str, Any]) -> Any:
+    attention, mlp, contract = plan.attention, plan.mlp, plan.contract
+    as_blocks = as_blocks and not plan.shares_norm
+
+    if as_blocks and (done := _attention_as_block(layer, plan, stream, given)) is not None:
+        attended, stream = done
+    else:
+        x, stream = branch_input(layer, attention, stream, None)
+        args, kwargs = attention_arguments(contract, x, given)
+        attended = value_at(layer, attention.body or ())(*args, **kwargs)
+        if not plan.shares_norm:
+            release_attached(x)
     first = applied(layer, attention.after, _first(attention, attended))
 
-    if not plan.shares_norm:
+    addend = first if plan.parallel is None else None
+    if as_blocks and (done := _mlp_as_block(layer, mlp, stream, addend)) is not None:
+        result, stream = done
+    else:
+        if not plan.shares_norm:
+            x, stream = branch_input(layer, mlp, stream, addend)
+        result = value_at(layer, mlp.body or ())(x) if mlp.mlp is None else run_mlp(layer, mlp.mlp, x)
         release_attached(x)
-        x, stream = branch_input(layer, mlp, stream, first if plan.parallel is None else None)
-    result = value_at(layer, mlp.body or ())(x) if mlp.mlp is None else run_mlp(layer, mlp.mlp, x)
-    release_attached(x)
     second = applied(layer, mlp.after, _first(mlp, result))
 
     if plan.parallel is None:
@@ -97,19 +135,20 @@ def _bound_arguments(contract: Contract, args: tuple[Any, ...], kwargs: dict[str
 class LayerForward(BoundForward):
     plan: LayerPlan | None  # None if loading found that its class has changed
 
-    def __init__(self, layer: Any, plan: LayerPlan | None) -> None:
+    def __init__(self, layer: Any, plan: LayerPlan | None, as_blocks: bool = True) -> None:
         super().__init__(layer)
         cls: Any = type(layer)
-        self.plan = plan
+        self.plan, self.as_blocks = plan, as_blocks
         # transformers checkpoints in `__call__`, or in newer versions in the forward that this one hides.
         self.checkpoints = is_checkpointing_layer(cls) and cls.__call__ is nn.Module.__call__
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"layer": self.layer}
+        return {"layer": self.layer, "as_blocks": self.as_blocks}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Another version of transformers may have saved the layer, so it is probed again."""
         self.layer = layer = state["layer"]
+        self.as_blocks = state.get("as_blocks", False)  # an earlier release's model keeps its separate scales
         if "_modules" in vars(layer):
             self._probe_again()
         else:  # this forward is a part of the layer's state, which is set next
@@ -121,7 +160,7 @@ class LayerForward(BoundForward):
         self._probe_again()
 
     def _probe_again(self) -> None:
-        LayerForward.__init__(self, self.layer, layer_plan(self.layer, Probes()))
+        LayerForward.__init__(self, self.layer, layer_plan(self.layer, Probes()), self.as_blocks)
         if self.plan is None:
             _warn_of_other_class(self.layer)
 
@@ -139,9 +178,9 @@ class LayerForward(BoundForward):
             return type(layer).forward(layer, *args, **kwargs)
         if not (self.checkpoints and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
             stream = given.pop(plan.contract.names[0])
-            return run_layer(layer, plan, stream, given)
+            return run_layer(layer, plan, self.as_blocks, stream, given)
         if not getattr(layer, "_can_checkpoint_with_cache", False):  # a recompute would write to it a second time
-            given = {name: None if name in _CACHE_ARGUMENTS else value for name, value in given.items()}
+            given = {name: None if name in CACHE_ARGUMENTS else value for name, value in given.items()}
         if given.get("use_cache"):
             given["use_cache"] = False
         # A reentrant checkpoint gives gradients to positional arguments alone.
@@ -149,10 +188,26 @@ class LayerForward(BoundForward):
         return layer._gradient_checkpointing_func(functools.partial(self._recomputed, plan, given), *positional)
 
     def _recomputed(self, plan: LayerPlan, given: dict[str, Any], stream: Tensor, *args: Any) -> Any:
-        return run_layer(self.layer, plan, stream, dict(zip(plan.contract.names[1:], args, strict=False), **given))
+        given = dict(zip(plan.contract.names[1:], args, strict=False), **given)
+        return run_layer(self.layer, plan, self.as_blocks, stream, given)
 
 
 def layer_forward_of(module: nn.Module) -> LayerForward | None:
     """The fused forward that a layer runs, by itself or inside accelerate's wrappers."""
     forwards = (vars(module).get(name) for name in ("forward", *WRAPPED_FORWARDS))
     return next((forward for forward in forwards if isinstance(forward, LayerForward)), None)
+
+
+def joined_linears(module: nn.Module) -> Iterator[list[Any]]:
+    """The groups of linear layers in a fused layer, or in an MLP, that a block runs as one."""
+    forward = layer_forward_of(module)
+    groups: list[tuple[Any, Any]] = []
+    if isinstance(module, ConvertedMLP) and module._plan is not None:
+        groups.append((module, module._plan.inputs))
+    if forward is not None and forward.plan is not None:
+        attention, mlp = forward.plan.attention, forward.plan.mlp.mlp
+        groups += [] if mlp is None else [(module, mlp.inputs)]
+        if attention.inside is not None:
+            groups.append((value_at(module, attention.body or ()), attention.inside.projections))
+    for parent, paths in groups:
+        yield [base_layer(value_at(parent, path)) for path in paths]

@@ -34,6 +34,11 @@ class ConvertedLinear(Swapped, FP8Module):
     def _release(self) -> None:
         self._scaling.release()
         HOLDERS.discard(self)
+        vars(self).pop("_scale_owner", None)
+
+    def _joins(self, first: "ConvertedLinear") -> bool:
+        """Whether its weight can continue that of `first`, in one GEMM."""
+        return (self.bias is None) == (first.bias is None) and self.weight.device == first.weight.device
 
     def _weights(self) -> tuple[Tensor | None, ...]:
         return (self.weight,)

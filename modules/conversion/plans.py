@@ -3,6 +3,11 @@
 from typing import Any, NamedTuple
 
 from te_norms.modules.conversion.families import Flags, Path
+from te_norms.rope.types import Heads
+
+# The names that transformers gives to arguments of attention.
+MASK, TABLES = "attention_mask", "position_embeddings"
+CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
 
 
 class Dropout(NamedTuple):
@@ -45,6 +50,27 @@ class Readers(NamedTuple):
     owner: type | None = None  # the module's unconverted class, for which that holds
 
 
+class Attention(NamedTuple):
+    """output(backend(rope(norms(projections(x))))), with a cache before the backend."""
+
+    projections: tuple[Path, ...]  # q, k and v, or one for all
+    norms: tuple[Path, ...]  # q's and k's, or none
+    output: Path
+    heads: Heads  # for tables of a whole head's width, and without the norm's own options
+    takes_narrower_tables: bool
+    names: tuple[str, ...]  # its arguments after the input
+    takes_others: bool
+    cache: str | None  # the argument, if it updates that as we would
+    cache_index: int
+    passed: tuple[tuple[str, bool | None], ...]  # whether an argument goes to the backend; None if it must be unset
+    passes_others: bool
+    options: tuple[tuple[tuple[str, Any], ...], ...]  # its own keywords for the backend: in evaluation, in training
+    eager: Any
+    backends: Any
+    owner: type
+    flags: Flags
+
+
 class Branch(NamedTuple):
     """after(body(norm(stream))), which is added to the stream."""
 
@@ -54,6 +80,7 @@ class Branch(NamedTuple):
     after: tuple[Step, ...]
     mlp: Mlp | None = None  # if there is no `body`. A body that is an MLP has its plan as `ConvertedMLP._plan`
     readers: Readers = Readers()  # with paths from the body, or from the layer if there is none
+    inside: Attention | None = None  # of a body that is attention, if a block can stand for its first half
 
 
 class Contract(NamedTuple):

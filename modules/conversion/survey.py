@@ -67,7 +67,8 @@ def _layer_verdict(layer: nn.Module, probes: Probes) -> Verdict:
     if layer_forward_of(layer) is None and (owner := forward_owner(layer)):
         return Verdict(LEFT, f"{owner} owns its forward")
     if plan := layer_plan(layer, probes):
-        return Verdict(FUSED, "attention and an MLP on a residual stream", LayerForward, plan)
+        joins = "" if plan.attention.inside is None else "; q, k, v and RoPE in one block"
+        return Verdict(FUSED, f"attention and an MLP on a residual stream{joins}", LayerForward, plan)
     return Verdict(LEFT, "its forward is not one that te_norms can fuse")
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from te_norms.modules.base import FP8Module
 from te_norms.modules.binding import fp8_modules
 from te_norms.modules.conversion.api import convert, is_converted, revert
+from te_norms.modules.conversion.swap import Swapped
 from te_norms.modules.tools.inspection import Run, table, wrapped_runs
 from te_norms.quantization.autocast import autocast
 from te_norms.quantization.delayed import positions_given_back
@@ -125,7 +126,10 @@ def _probing(model: nn.Module, recipes: dict[str, Recipe]) -> Iterator[dict[str,
 
         return probed_run
 
-    with wrapped_runs(model, probed):
+    with wrapped_runs(model, probed), contextlib.ExitStack() as hooks:
+        for layer in fp8_modules(model):  # with a hook, a converted layer runs by itself and not in a block
+            if isinstance(layer, Swapped):
+                hooks.enter_context(layer.register_forward_hook(lambda *_: None))
         yield squares
 
 

@@ -58,7 +58,7 @@ class _Cast:
 class _Scope:
     """One forward of a module."""
 
-    layer_names: tuple[str, ...]
+    layer_names: list[list[str]]
     gemms_run: int = 0
 
 
@@ -94,6 +94,7 @@ class _Watcher(DispatchMode):
         self.tallies = tallies
         self.casts = WeakIdKeyDictionary()  # by the storage of their FP8 data
         self.scope: _Scope | None = None
+        self.names: dict[nn.Module, str] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = op(*args, **(kwargs or {}))
@@ -118,15 +119,16 @@ class _Watcher(DispatchMode):
     def _saw_gemm(self, a: Tensor, b: Tensor) -> None:
         left, scope = self.casts.get(a.untyped_storage()), self.scope
         if scope is not None:
-            layer = scope.layer_names[scope.gemms_run]
+            for layer in scope.layer_names[scope.gemms_run]:
+                self._count(layer, "input", left)
+                self._count(layer, "weight", self.casts.get(b.untyped_storage()))
             scope.gemms_run += 1
-            self._count(layer, "input", left)
-            self._count(layer, "weight", self.casts.get(b.untyped_storage()))
             return
         node: Any = current_node()
         # Both backward GEMMs have the gradient on the left.
         if left is not None and node is not None and (names := node.metadata.get(id(self))):
-            self._count(names[0 if left.op == "activation_backward" else -1], "gradient", left)
+            for layer in names[0 if left.op == "activation_backward" else -1]:
+                self._count(layer, "gradient", left)
 
     def _count(self, layer: str, role: str, cast: _Cast | None) -> None:
         name = f"{layer}.{role}".lstrip(".")
@@ -136,9 +138,12 @@ class _Watcher(DispatchMode):
 
     def scoped(self, name: str, module: FP8Module) -> Run:
         """The module's `_run`, telling this watcher whose GEMMs are running, now and in backward."""
-        run, layer_names = module._run, (name,) if module._scaling.gemms == 1 else (f"{name}.fc1", f"{name}.fc2")
+        run, self.names[module] = module._run, name
+        own = [[name]] if module._scaling.gemms == 1 else [[f"{name}.fc1"], [f"{name}.fc2"]]
 
         def scoped_run(*args: Any, **kwargs: Any) -> Any:
+            owners = kwargs.get("owners", ())
+            layer_names = [[self.names[each] for each in layer if each in self.names] for layer in owners] or own
             self.scope = _Scope(layer_names)
             try:
                 results = run(*args, **kwargs)

@@ -201,6 +201,12 @@ def is_unobserved(module: nn.Module) -> bool:
     return not hooks or all([getattr(hook, "__name__", "") == "output_capturing_hook" for hook in hooks.values()])
 
 
+def run_forward_hooks(module: nn.Module, result: Any) -> None:
+    """For an unobserved module that was not called: transformers' hooks still collect its result."""
+    for hook in module._forward_hooks.values():
+        hook(module, (), result)
+
+
 def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
     """The module's own table: deleting an entry removes that hook."""
     return module._forward_pre_hooks

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from te_norms.modules.conversion.fusion import layer_forward_of
+
 RECIPES = ("delayed", "current", "rowwise", "blockwise", "mxfp8")
 VOCABULARY = 61
 
@@ -54,6 +56,12 @@ def tiny(family, device="cpu", dtype=torch.float32, **changes):
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.3 if parameter.dim() == 1 else 0.05)
     return model.to(device, dtype).train()
+
+
+def module_by_module(model):
+    """The fused steps that a converted layer falls back on, where it cannot run blocks."""
+    for forward in filter(None, map(layer_forward_of, model.modules())):
+        forward.as_blocks = False
 
 
 def tokens(device="cpu", seed=0):

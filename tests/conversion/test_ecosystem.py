@@ -257,7 +257,7 @@ def test_lora_reads_the_shared_cast_and_compiles():
     te.convert(model, "current")
     with Casts() as casts:
         model(tokens())
-    assert casts.seen["cast", True, False] == 8  # seven weights and the input of o_proj
+    assert casts.seen["cast", True, False] == 6  # the input of o_proj, and the weights but for gate and up
     expected = step(model)
     model.base_model.model.model.layers[0].compile(backend="aot_eager", fullgraph=True)
     assert relative_error(step(model), expected) < 1e-5

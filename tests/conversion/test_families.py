@@ -9,7 +9,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import te_norms as te
 from te_norms.runtime.options import decode
-from tests.conversion.models import FAMILIES, RECIPES, UNKNOWN, assert_equal, relative_error, step, tiny, tokens
+from tests.conversion.models import (
+    FAMILIES,
+    RECIPES,
+    UNKNOWN,
+    assert_equal,
+    module_by_module,
+    relative_error,
+    step,
+    tiny,
+    tokens,
+)
 
 
 class Casts(TorchDispatchMode):
@@ -89,6 +99,7 @@ def test_fusing_the_norms_changes_no_byte(recipe):
     fused, separate = tiny("qwen2", hidden_act="relu"), unfused(tiny("qwen2", hidden_act="relu"))
     te.convert(fused, recipe)
     te.convert(separate, recipe)
+    module_by_module(fused)
     for seed in range(3):  # the delayed scales of the shared casts must follow those of the separate ones
         ours, theirs = step(fused, seed), step(separate, seed)
         assert_equal(ours["logits"], theirs["logits"])
@@ -99,6 +110,7 @@ def test_fusing_the_norms_changes_no_byte(recipe):
 def test_a_layer_writes_fp8_alone_between_norm_and_gemm(family):
     model = tiny(family, num_hidden_layers=1)
     report = te.convert(model)
+    module_by_module(model)
     model(tokens(), output_attentions=True, output_hidden_states=True)  # leaves hooks of transformers' own
     with Casts() as casts:
         model(tokens())
@@ -143,7 +155,7 @@ def test_an_enclosing_autocast_wins(bound):
 def test_projections_with_different_recipes_share_no_cast():
     fused, separate = tiny("llama", hidden_act="relu"), unfused(tiny("llama", hidden_act="relu"))
     for model in (fused, separate):
-        te.convert(model, "current", skip="layers.1.self_attn.q_proj")
+        te.convert(model, "current", skip=["layers.1.self_attn.q_proj", "layers.1.mlp.up_proj"])
         te.set_recipe(model.model.layers[0].self_attn.k_proj, "mxfp8")
         te.set_recipe(model.model.layers[0].mlp.gate_proj, None)
     assert_equal(step(fused)["logits"], step(separate)["logits"])

@@ -206,7 +206,8 @@ def test_projections_share_a_cast_where_no_norm_precedes_them():
     te.convert(model)
     with Casts() as casts:
         model(tokens())
-    assert casts.seen["cast", True, False] == 10  # seven weights, and the inputs of attention, o_proj and the MLP
+    assert casts.seen["cast", True, False] == 8  # five weights, and the inputs of attention, o_proj and the MLP
+    assert casts.seen["cast_joined", True, False] == 1
 
 
 @pytest.mark.parametrize("kind", ["vit", "clip_vision_model", "siglip_vision_model", "dinov2"])
