@@ -161,14 +161,16 @@ class _Probe:
         is_alike = self._is_alike(seen) and others == {k: v for k, v in self.plain.keywords.items() if k != name}
         return seen.keywords.get(name) is value if is_alike else None
 
-    def cache_index(self, name: str) -> int | None:
+    def updates_cache(self, name: str) -> bool:
+        """What it reads for that is no flag: `layer_idx` would give each compiled layer a graph of its own."""
         cache = _Cache()
         try:
-            seen = self.run({name: cache})
+            seen = _Run(self.module, {}, self.backends)(self.given | {name: cache})
             read_back = all(map(torch.equal, seen.heads[1:], cache.returned)) and seen.keywords == self.plain.keywords
         except Exception:
-            return None
-        return cache.index if read_back and self._is_alike(seen, (seen.heads[0], *cache.given)) else None
+            return False
+        is_own = cache.index == getattr(self.module, "layer_idx", None)
+        return is_own and read_back and self._is_alike(seen, (seen.heads[0], *cache.given))
 
 
 def _probe(module: nn.Module, reads: Reads) -> Attention:
@@ -181,9 +183,7 @@ def _probe(module: nn.Module, reads: Reads) -> Attention:
     options = tuple(tuple(seen.keywords.items()) for seen in (evaluating, plain))
     require(all(value is None or type(value) in (bool, int, float) for _, value in itertools.chain(*options)))
 
-    cache = next((name for name in probe.named if name in CACHE_ARGUMENTS), None)
-    index = None if cache is None else probe.cache_index(cache)
-    cache = None if index is None else cache
+    cache = next((name for name in probe.named if name in CACHE_ARGUMENTS and probe.updates_cache(name)), None)
     others = [name for name in (*probe.named, *words * probe.takes_others) if name not in (MASK, TABLES, cache)]
     passed = {name: probe.passes_on(name) for name in others}
     passes_others = probe.takes_others and probe.passes_on(_ANY_OTHER)
@@ -192,7 +192,7 @@ def _probe(module: nn.Module, reads: Reads) -> Attention:
     narrower = probe.heads.rotary > 0 and probe.takes_narrower_tables()
     return Attention(
         plain.linears[:-1], plain.norms, plain.linears[-1], probe.heads, narrower, tuple(probe.named),
-        probe.takes_others, cache, index or 0, tuple(passed.items()), bool(passes_others), options,
+        probe.takes_others, cache, tuple(passed.items()), bool(passes_others), options,
         probe.forward.__globals__["eager_attention_forward"], probe.backends, unsharded_class(module),
         tuple(reads.items()),
     )  # fmt: skip

@@ -197,7 +197,7 @@ def attention_block(
     results, stream = _run(lead, (linears,), None, *stage)
     heads = [results.output.transpose(1, 2), results.key.transpose(1, 2), results.value.transpose(1, 2)]
     if plan.cache is not None and given.get(plan.cache) is not None:
-        heads[1], heads[2] = given[plan.cache].update(heads[1], heads[2], plan.cache_index)
+        heads[1], heads[2] = given[plan.cache].update(heads[1], heads[2], attention.layer_idx)
     out, weights = _attend(attention, plan, heads, given.get(MASK), _backend_keywords(plan, given, attention.training))
     attended = value_at(attention, plan.output)(out.flatten(2).contiguous()), weights
     run_forward_hooks(attention, attended)

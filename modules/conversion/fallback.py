@@ -9,6 +9,7 @@ from torch.fx import Proxy
 from te_norms.modules.conversion.families import Flags, Path
 from te_norms.runtime.checks import FLOAT_DTYPES
 from te_norms.runtime.internals import in_dual_level
+from te_norms.runtime.notices import warn_of_slow_path
 from te_norms.runtime.options import at_trace_time
 from te_norms.runtime.slow_paths import warn_once
 from te_norms.runtime.transforms import unsupported_transform
@@ -47,11 +48,6 @@ def falls_back_for_transform(x: Any) -> bool:
         transform = "forward-mode differentiation"
     _warn_of_transform(transform)
     return True
-
-
-@at_trace_time
-def warn_of_slow_path(message: str) -> None:
-    warn_once(message)
 
 
 def value_at(root: Any, path: Path) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from te_norms.modules.conversion.blocks import Lead, attention_block, mlp_block
 from te_norms.modules.conversion.bound import BoundForward
 from te_norms.modules.conversion.contract import attention_arguments, layer_plan, mlp_plan
-from te_norms.modules.conversion.fallback import falls_back_for_transform, flags_hold, value_at, warn_of_slow_path
+from te_norms.modules.conversion.fallback import falls_back_for_transform, flags_hold, value_at
 from te_norms.modules.conversion.ownership import WRAPPED_FORWARDS
 from te_norms.modules.conversion.plans import CACHE_ARGUMENTS, WEIGHTS_FLAG, Branch, Contract, LayerPlan, Mlp
 from te_norms.modules.conversion.stand_ins import Probes
@@ -20,6 +20,7 @@ from te_norms.modules.conversion.swap import Swapped
 from te_norms.modules.conversion.symbols import is_checkpointing_layer
 from te_norms.quantization.order import release_attached
 from te_norms.runtime.internals import run_forward_hooks
+from te_norms.runtime.notices import warn_of_slow_path
 from te_norms.runtime.released import upgraded_mlp
 from te_norms.runtime.slow_paths import warn_once
 

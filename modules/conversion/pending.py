@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_norms.modules.conversion.fallback import is_ordinary, warn_of_slow_path
+from te_norms.modules.conversion.fallback import is_ordinary
 from te_norms.modules.conversion.leaves import ConvertedLinear
 from te_norms.modules.head.function import linear_cross_entropy
+from te_norms.runtime.notices import warn_of_slow_path
 
 
 def _is_factor(value: Any) -> bool:

@@ -61,7 +61,6 @@ class Attention(NamedTuple):
     names: tuple[str, ...]  # its arguments after the input
     takes_others: bool
     cache: str | None  # the argument, if it updates that as we would
-    cache_index: int
     passed: tuple[tuple[str, bool | None], ...]  # whether an argument goes to the backend; None if it must be unset
     passes_others: bool
     options: tuple[tuple[tuple[str, Any], ...], ...]  # its own keywords for the backend: in evaluation, in training

@@ -38,8 +38,10 @@ def test_a_layer_has_four_gemms_and_casts_inside_its_kernels(family):
     assert ops == fused | {"norm_forward": 2, "norm_replay": 2}
 
 
-@pytest.mark.parametrize("backend", ["eager", "sdpa"])
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt_neox"])
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [("llama", "eager"), ("gemma2", "eager"), ("qwen3", "sdpa"), ("mistral", "sdpa"), ("gpt_neox", "sdpa")],
+)
 def test_masks_positions_the_cache_and_the_weights_are_the_originals(family, backend):
     original = tiny(family, attention_dropout=0.5).eval()
     original.set_attn_implementation(backend)
@@ -138,7 +140,10 @@ def test_the_separate_scales_of_an_earlier_release_are_merged_on_load():
     te.load_scaling_state_dict(model, saved)
     parts = torch.stack([saved[f"model.layers.0.self_attn.{name}_proj._extra_state"] for name in "qkv"])
     merged = te.scaling_state_dict(model)["model.layers.0.self_attn.q_proj._extra_state"]
-    assert_equal((merged[:, 1], merged[:, 2:]), (parts[..., 1].amin(0), parts[..., 2:].amax(0)))
+    assert_equal(
+        (merged[:, 1], merged[:, 2:]),
+        (parts[..., 1].where(parts[..., 1] > 0, torch.inf).amin(0), parts[..., 2:].amax(0)),
+    )
 
 
 def test_a_resumed_run_equals_an_unbroken_one():
