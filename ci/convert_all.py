@@ -48,6 +48,7 @@ class Outcome(NamedTuple):
     fused_norms: bool
     fused_layers: bool
     fused_head: bool
+    attention_blocks: bool
 
 
 def _shrunk(settings: dict[str, Any], fill: bool) -> dict[str, Any]:
@@ -129,7 +130,8 @@ def compare(model: nn.Module, expected: dict[str, Tensor]) -> Outcome:
         raise ValueError("a step in FP8 is not finite")
     reasons = [entry.reason for entry in report.entries if entry.action == "fused"]
     norms, layers = (any(r.startswith(start) for r in reasons) for start in (("norm", "add + norm"), "attention"))
-    return Outcome(max(error, _error(fused, expected)), norms, layers, "logits" not in fused)
+    blocks = any("RoPE in one block" in reason for reason in reasons)
+    return Outcome(max(error, _error(fused, expected)), norms, layers, "logits" not in fused, blocks)
 
 
 def main() -> int:
@@ -163,7 +165,7 @@ def main() -> int:
             counts["failed"] += failed
             found.append(f"{'FAILED: ' * failed}the original is {own:.0e} from float64")
         print(f"{model_type:28} {outcome.error:.0e} {', '.join(found)}", flush=True)
-    names = "tried", "built", "fused norms", "fused layers", "fused head", "failed"
+    names = "tried", "built", "fused norms", "fused layers", "attention blocks", "fused head", "failed"
     print(f"transformers {transformers.__version__}: " + ", ".join(f"{counts[name]} {name}" for name in names))
     return int(counts["failed"] > 0 or not counts["built"])
 

@@ -7,13 +7,13 @@ from te_norms.quantization import reference
 from te_norms.quantization.outputs import Outputs, Request, allocate, write_outputs
 from te_norms.quantization.spec import Spec
 from te_norms.runtime.device import holds_data, runs_kernels
-from te_norms.runtime.ops import lazy_module, op
+from te_norms.runtime.ops import lazy_module, replayable_op
 from te_norms.runtime.steps import from_torch
 
 _kernels = lazy_module("te_norms.quantization.cast_kernels")
 
 
-@op
+@replayable_op
 def cast(request: Request, x: Tensor, scale: Tensor | None, amax: Tensor | None) -> Outputs:
     """`x` as `request` asks for it. A given whole-tensor `scale` is used as it is, and `amax` is raised in place."""
     out = allocate(request, x.shape, x.device)
@@ -24,7 +24,7 @@ def cast(request: Request, x: Tensor, scale: Tensor | None, amax: Tensor | None)
     return out
 
 
-@op
+@replayable_op
 def cast_joined(
     request: Request, x: Tensor, second: Tensor, third: Tensor | None, scale: Tensor | None, amax: Tensor | None
 ) -> Outputs:
@@ -38,7 +38,7 @@ def cast_joined(
     return out
 
 
-@op
+@replayable_op
 def recast(source: Spec, request: Request, data: Tensor, scale_inv: Tensor) -> Outputs:
     """The values of an FP8 matrix, as `request` asks for them."""
     out = allocate(request, data.shape, data.device)

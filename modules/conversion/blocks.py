@@ -179,6 +179,14 @@ def _attend(attention: Any, plan: Attention, heads: list[Tensor], mask: Any, key
     return out[:, :length] if extra != 0 else out, weights
 
 
+def _output(attention: Any, plan: Attention, heads: Tensor) -> Tensor:
+    """SDPA saves its result, so a projection that reads that very tensor needs no copy of its own."""
+    x, linears = heads.flatten(2).contiguous(), _plain_linears(attention, (plan.output,))
+    if linears is None or attention.config._attn_implementation != "sdpa" or not heads.is_contiguous():
+        return value_at(attention, plan.output)(x)
+    return linears[0]._run(Inputs(x, (_layer(linears),)), structure=Structure(save_original_input=True)).output
+
+
 def attention_block(
     layer: nn.Module, branch: Branch, lead: Lead, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Any, Tensor] | None:
@@ -199,6 +207,6 @@ def attention_block(
     if plan.cache is not None and given.get(plan.cache) is not None:
         heads[1], heads[2] = given[plan.cache].update(heads[1], heads[2], attention.layer_idx)
     out, weights = _attend(attention, plan, heads, given.get(MASK), _backend_keywords(plan, given, attention.training))
-    attended = value_at(attention, plan.output)(out.flatten(2).contiguous()), weights
+    attended = _output(attention, plan, out), weights
     run_forward_hooks(attention, attended)
     return attended, stream

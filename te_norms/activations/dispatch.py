@@ -6,7 +6,7 @@ from te_norms.activations import torch_path
 from te_norms.activations.types import Activation, ActivationGradients
 from te_norms.quantization.outputs import Outputs, Request, allocate, write_outputs
 from te_norms.runtime.device import holds_data, runs_kernels
-from te_norms.runtime.ops import lazy_module, op
+from te_norms.runtime.ops import lazy_module, replayable_op
 
 _kernels = lazy_module("te_norms.activations.kernels")
 
@@ -15,7 +15,7 @@ def output_width(act: Activation, x: Tensor, up: Tensor | None) -> int:
     return x.shape[-1] // 2 if act.gated and up is None else x.shape[-1]
 
 
-@op
+@replayable_op
 def activation_forward(
     act: Activation,
     request: Request,
@@ -34,7 +34,7 @@ def activation_forward(
     return out
 
 
-@op
+@replayable_op
 def activation_backward(
     act: Activation,
     request: Request,

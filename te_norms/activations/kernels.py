@@ -28,7 +28,6 @@ from te_norms.runtime.tuning import plan_cache
 
 GELU_LINEAR = tl.constexpr(torch_path.GELU_LINEAR)
 GELU_CUBIC = tl.constexpr(torch_path.GELU_CUBIC)
-SQRT_HALF = tl.constexpr(math.sqrt(0.5))
 NORMAL_PEAK = tl.constexpr(1 / math.sqrt(2 * math.pi))
 LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -38,6 +37,18 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
     # The square of an approximate rsqrt costs two instructions, where a division costs six.
     root = tl.rsqrt(1.0 + tl.exp2(x * -LOG2_E))
     return root * root
+
+
+@triton.jit
+def _tail_over_bell(x: tl.tensor) -> tl.tensor:
+    """The normal distribution beyond `x`, over `exp(-x^2 / 2)`. With `erf` the kernels are bound by arithmetic.
+
+    It is formula 26.2.17 of Abramowitz and Stegun, whose tail is within 7.5e-8.
+    """
+    root = tl.rsqrt(tl.fma(x, 0.2316419, 1.0))
+    t = root * root
+    terms = tl.fma(tl.fma(tl.fma(tl.fma(t, 1.330274429, -1.821255978), t, 1.781477937), t, -0.356563782), t, 0.31938153)
+    return terms * t * NORMAL_PEAK
 
 
 @triton.jit
@@ -53,8 +64,10 @@ def _value_and_slope(a: tl.tensor, ACT: tl.constexpr) -> tl.tuple:
         gate = _sigmoid(a * (a * a * GELU_CUBIC + GELU_LINEAR))
         value, slope = a * gate, tl.fma(gate * (1.0 - gate) * a, a * a * (3 * GELU_CUBIC) + GELU_LINEAR, gate)
     elif ACT.function == "gelu_erf":
-        gate = 0.5 + 0.5 * tl.erf(a * SQRT_HALF)
-        value, slope = a * gate, gate + a * tl.exp(-0.5 * a * a) * NORMAL_PEAK
+        bell = tl.exp2(a * a * (-0.5 * LOG2_E))
+        tail = _tail_over_bell(tl.abs(a))
+        gate = tl.where(a > 0, tl.fma(-tail, bell, 1.0), tail * bell)
+        value, slope = a * gate, tl.fma(a * bell, NORMAL_PEAK, gate)
     elif ACT.function == "sigmoid":
         gate = _sigmoid(a)
         value, slope = gate + a * 0.0, gate * (1.0 - gate) + a * 0.0

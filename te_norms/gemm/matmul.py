@@ -17,7 +17,7 @@ from te_norms.quantization.outputs import Request
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, MX_BLOCK, ROW, TENSOR, WHOLE, Spec
 from te_norms.runtime.device import capabilities, holds_data
 from te_norms.runtime.internals import HAS_SCALED_MM, autocast_disabled, scaled_mm, scaled_mm_v2
-from te_norms.runtime.ops import op
+from te_norms.runtime.ops import replayable_op
 from te_norms.runtime.shapes import first_rows, round_up, with_own_memory
 from te_norms.runtime.sizes import derived
 from te_norms.runtime.slow_paths import warn_once
@@ -187,7 +187,7 @@ def _cropped(matrix: Tensor, rows: int, cols: int) -> Tensor:
     return matrix[:rows, :cols].clone(memory_format=torch.contiguous_format)  # one row would stay a view
 
 
-@op
+@replayable_op
 def fp8_matmul(
     product: Product,
     a: Tensor,

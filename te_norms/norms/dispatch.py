@@ -7,7 +7,7 @@ from te_norms.norms import torch_path
 from te_norms.norms.types import GradientDtypes, NormGradients, NormOptions, NormResult
 from te_norms.quantization.outputs import Outputs, Request, allocate, write_outputs
 from te_norms.runtime.device import holds_data, runs_kernels
-from te_norms.runtime.ops import lazy_module, op
+from te_norms.runtime.ops import lazy_module, replayable_op
 from te_norms.runtime.shapes import row_count
 from te_norms.runtime.steps import empty
 
@@ -34,7 +34,7 @@ def write_norm(
         write_outputs(y, request, result.out, scale, amax)
 
 
-@op
+@replayable_op
 def norm_forward(
     options: NormOptions,
     request: Request,
@@ -58,7 +58,7 @@ def norm_forward(
     return result
 
 
-@op
+@replayable_op
 def norm_rebuild(
     options: NormOptions,
     request: Request,
@@ -78,7 +78,7 @@ def norm_rebuild(
     return out
 
 
-@op
+@replayable_op
 def norm_backward(
     options: NormOptions,
     dtypes: GradientDtypes,

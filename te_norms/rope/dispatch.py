@@ -9,13 +9,13 @@ from te_norms.quantization.outputs import Request, allocate, write_outputs
 from te_norms.rope import torch_path
 from te_norms.rope.types import HeadGradients, Heads, HeadTensors, SplitHeads
 from te_norms.runtime.device import holds_data, runs_kernels
-from te_norms.runtime.ops import lazy_module, op
+from te_norms.runtime.ops import lazy_module, replayable_op
 from te_norms.runtime.steps import empty
 
 _kernels = lazy_module("te_norms.rope.launchers")
 
 
-@op
+@replayable_op
 def heads_forward(
     heads: Heads,
     x: Tensor,
@@ -38,7 +38,7 @@ def heads_forward(
     return out
 
 
-@op
+@replayable_op
 def heads_backward(
     heads: Heads,
     request: Request,

@@ -16,6 +16,7 @@ from te_norms.runtime.internals import declare_ordered_effect, dispatch_mode_cou
 from te_norms.runtime.layouts import leaves as leaves_of
 from te_norms.runtime.options import decode, encode, specialized
 from te_norms.runtime.released import RELEASED_OP_NAMES
+from te_norms.runtime.replay import replayed
 from te_norms.runtime.transforms import refuse_transforms
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -44,7 +45,29 @@ def _fold(amax: Tensor, seen: Tensor) -> None:
         amax.copy_(torch.maximum(amax, seen.view_as(amax)))
 
 
-def op(body: _Function) -> _Function:
+def _through_replay(body: Callable[..., Any], as_text: list[bool]) -> Callable[..., Any]:
+    """`body`, from a recording for each value of its options."""
+
+    def with_options_first(*arguments: Any) -> Any:
+        options, others = iter(arguments), iter(arguments[-1])
+        return body(*[next(options if text else others) for text in as_text])
+
+    def run(*values: Any) -> Any:
+        options = tuple([value for value, text in zip(values, as_text, strict=True) if text])
+        others = tuple([value for value, text in zip(values, as_text, strict=True) if not text])
+        device = next(value.device for value in others if isinstance(value, Tensor))
+        return replayed(with_options_first, options, device, others)
+
+    with_options_first.__name__ = body.__name__
+    return run
+
+
+def replayable_op(body: _Function) -> _Function:
+    """An `op` that acts through `steps` alone. A compiled graph then replays it, as eager mode does a whole pass."""
+    return op(body, replays=True)
+
+
+def op(body: _Function, replays: bool = False) -> _Function:
     """Registers `body` as `torch.ops.te_norms.<name>`, with the schema that its annotations give.
 
     `body` takes positional arguments and returns a tensor or nested NamedTuples of optional tensors. It serves as
@@ -62,13 +85,14 @@ def op(body: _Function) -> _Function:
         parameters[-1] = "bool with_amax"
     result_count = _leaf_count(hints["return"]) + records_amax
     results = "Tensor" if result_count == 1 else f"({', '.join(['Tensor?'] * result_count)})"
+    run = _through_replay(body, as_text) if replays else body
 
     def implementation(*arguments: Any) -> Any:
         values = [decode(value) if text else value for value, text in zip(arguments, as_text, strict=True)]
         if records_amax:
             like = next(value for value in values if isinstance(value, Tensor))
             values[-1] = like.new_zeros(1, dtype=torch.float32) if values[-1] else None
-        leaves = leaves_of(body(*values)) + values[-1:] * records_amax
+        leaves = leaves_of(run(*values)) + values[-1:] * records_amax
         return leaves[0] if result_count == 1 else tuple(leaves)
 
     op_name = RELEASED_OP_NAMES.get(body.__name__, body.__name__)

@@ -33,7 +33,8 @@ def test_a_layer_has_four_gemms_and_casts_inside_its_kernels(family):
     model(tokens(), output_attentions=True, output_hidden_states=True)  # leaves hooks of transformers' own
     ops = ops_of(lambda: step(model))
     # The four weights, the input of attention's output projection, and the two gradients that leave the stream.
-    assert ops.pop("cast") + ops.pop("cast_joined", 0) == 7
+    # Under SDPA, backward casts that input again.
+    assert ops.pop("cast") + ops.pop("cast_joined", 0) == 7 + (model.config._attn_implementation == "sdpa")
     fused = {"activation_forward": 1, "activation_backward": 1, "heads_backward": 1}
     assert ops == fused | {"norm_forward": 2, "norm_replay": 2}
 
