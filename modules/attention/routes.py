@@ -1,6 +1,7 @@
 """Chooses which of torch's attention kernels runs a `Problem`. A query that sees no key gives zeros on every route."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,22 @@ def _is_empty(query: Tensor, key: Tensor) -> bool:
     return query.numel() == 0 or key.numel() == 0
 
 
+class _GradientInOwnLayout(torch.autograd.Function):
+    """torch 2.11 caches cuDNN's backward without the gradient's strides, so other strides later give wrong results."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor) -> Tensor:
+        ctx.save_for_backward(out)
+        return out.view_as(out)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (out,) = ctx.saved_tensors
+        if not torch.compiler.is_compiling() and gradient.stride() == out.stride():
+            return gradient
+        return torch.empty_like(out).copy_(gradient)
+
+
 def _sdpa(problem: Problem, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
     # Only the memory-efficient kernel takes fp32 or every mask, and it has no grouped heads.
     if query.is_cuda and (mask is not None or query.dtype == torch.float32 or key.shape[-1] != value.shape[-1]):
@@ -36,6 +53,7 @@ def _sdpa(problem: Problem, query: Tensor, key: Tensor, value: Tensor, mask: Ten
     out = F.scaled_dot_product_attention(
         tensors[0], tensors[1], tensors[2], mask, problem.dropout, causal, scale=problem.scale, enable_gqa=grouped
     )
+    out = _GradientInOwnLayout.apply(out) if out.is_cuda and out.requires_grad else out
     return out.transpose(1, 2)[:, : query.shape[1]] if extra != 0 else out.transpose(1, 2)
 
 

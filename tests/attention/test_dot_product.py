@@ -1,6 +1,7 @@
 """`DotProductAttention` against float64, on each of its routes."""
 
 import contextlib
+import functools
 import itertools
 from unittest import mock
 
@@ -217,6 +218,16 @@ def test_padding_to_a_few_lengths_changes_no_result(name, default_device):
         for queries in (37, 128, 129):
             check_case(CASES[name], default_device, torch.bfloat16, queries)
     assert lengths == [128, 128, 256]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_gradients_of_changing_layouts_are_right(compiled, default_device):
+    """The same queries in memory, and so the same cuDNN plan, with the output in either order."""
+    torch.compiler.reset()
+    wrap = functools.partial(torch.compile, fullgraph=True, dynamic=False, disable=not compiled)
+    for layout in ("bshd", "sbhd"):
+        check_case({"mask_type": "causal", "layout": layout}, default_device, torch.bfloat16, 384, wrap)
 
 
 @pytest.mark.parametrize("options", [{}, {"window_size": (5, 0)}])

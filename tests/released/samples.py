@@ -39,7 +39,7 @@ def native():
 
 
 def converted(model):
-    te.convert(model, RECIPE)
+    te.convert(model, RECIPE, fuse_head=hasattr(model, "config"))
     return model
 
 
@@ -85,8 +85,11 @@ def other_objects():
     layer = te.Linear(64, 16)
     with te.monitor(layer) as monitor, te.autocast():
         layer(x)
+    transformer = te.TransformerLayer(64, 16, 2, 1, attn_input_format="bshd", qk_norm_type="RMSNorm").eval()
+    rope = te.RotaryPositionEmbedding(32)
     return {
         "x": x,
+        "transformer": (transformer, rope, transformer(x[None], rotary_pos_emb=rope(4)).detach()),
         "public names": {name: value for name, value in public_names().items() if pickles_by_name(value)},
         "quantizer": quantizer,
         "quantized": quantizer(x),

@@ -79,6 +79,9 @@ def test_other_objects_load(folder):
     assert 0 < saved["comparison"]["current"].output_error < 0.1
     assert saved["statistics"]["input"].amax == saved["x"].abs().max()
     assert saved["report"]["0"].action == "cast"
+    if folder.name not in ("saved_v1", "saved_v2"):
+        transformer, rope, y = saved["transformer"]
+        torch.testing.assert_close(transformer(saved["x"][None], rotary_pos_emb=rope(4)), y)
 
 
 def test_the_training_command_resumes(folder, tmp_path, monkeypatch):
