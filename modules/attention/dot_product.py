@@ -179,8 +179,10 @@ class DotProductAttention(Shardable, WithoutContextParallelism):
         random: Any = contextlib.nullcontext()
         if problem.dropout > 0 and self.get_rng_state_tracker is not None and not self.sequence_parallel:
             random = self.get_rng_state_tracker().fork()
-        exact = torch.autocast(query.device.type, enabled=False) if is_under_autocast(query) else None
-        with random, exact or contextlib.nullcontext():
+        exact = (
+            torch.autocast(query.device.type, enabled=False) if is_under_autocast(query) else contextlib.nullcontext()
+        )
+        with random, exact:
             return routes.attend(problem, query, key, value)
 
     def _heads(self, layers: tuple[Any, ...], qkv_format: str) -> list[Tensor]:

@@ -17,6 +17,7 @@ from te_norms.runtime.layouts import leaves as leaves_of
 from te_norms.runtime.options import decode, encode, specialized
 from te_norms.runtime.released import RELEASED_OP_NAMES
 from te_norms.runtime.replay import replayed
+from te_norms.runtime.sizes import RECORDING
 from te_norms.runtime.transforms import refuse_transforms
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -49,6 +50,8 @@ def _through_replay(body: Callable[..., Any], as_text: list[bool]) -> Callable[.
     """`body`, from a recording for each value of its options."""
 
     def with_options_first(*arguments: Any) -> Any:
+        if RECORDING.recorder is not None:  # "reduce-overhead" refuses a graph that keeps any but its results
+            RECORDING.recorder.leaves_no_memory = True
         options, others = iter(arguments), iter(arguments[-1])
         return body(*[next(options if text else others) for text in as_text])
 

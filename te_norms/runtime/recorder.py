@@ -34,6 +34,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.device = device
         self.unbuilt: dict[Hashable, Any] = {}  # kernels to compile, after which the function is recorded again
+        self.leaves_no_memory = False  # a slab of zeros would outlive the replay
         self.storages: list[Storage] = []
         self._steps: list[_Step] = []
         self._constants: dict[str, Any] = {}
@@ -125,7 +126,8 @@ class Recorder(TorchFunctionMode):
     def _allocation(self, storage: Storage) -> str:
         tensor = storage.tensor
         if storage.origin == "zeros":
-            return self.call_source(pools.zeroed_bytes, (tensor.nbytes, self.device, STREAM, storage.needs_tensor))
+            own = storage.needs_tensor or self.leaves_no_memory
+            return self.call_source(pools.zeroed_bytes, (tensor.nbytes, self.device, STREAM, own))
         empty = internals.empty_on_current_gpu if self.device.type == "cuda" else internals.empty_on_cpu
         return self.call_source(empty, (tensor.shape, tensor.strides, tensor.dtype))
 
