@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from te_norms.quantization.codec import decode, power_of_two, widen
+from te_norms.quantization.codec import INTERPRETED, decode, power_of_two, widen
 from te_norms.quantization.formats import ENCODINGS
 from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.sink import Sink
@@ -44,6 +44,14 @@ def _cast_tile(index: tl.tensor, job: tl.tuple, rows: tl.tensor, FORMAT: tl.cons
     mask = (row < rows)[:, None] & (col < cols)[None, :]
     if below is None:
         values = load_tile(x, stride, row, col, mask)
+    elif INTERPRETED or not tl.target_info.is_cuda():  # AMD's compiler cannot choose among tensors of pointers
+        values = load_tile(x, stride, row, col, mask & (row < below[0][2])[:, None])
+        for i in tl.static_range(len(below)):
+            end = rows if i + 1 == len(below) else below[(i + 1) % len(below)][2]
+            inside = ((row >= below[i][2]) & (row < end))[:, None]
+            values = tl.where(
+                inside, load_tile(below[i][0], below[i][1], row - below[i][2], col, mask & inside), values
+            )
     else:
         starts = x + row * stride
         for i in tl.static_range(len(below)):

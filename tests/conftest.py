@@ -42,6 +42,11 @@ def pytest_xdist_auto_num_workers():
     return min(12, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count())
 
 
+def pytest_collection_modifyitems(items):
+    """The longest first, or one worker ends the run alone."""
+    items.sort(key=lambda item: item.path.name not in ("test_offline_compile.py", "test_gloo.py"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")

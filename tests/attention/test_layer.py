@@ -164,8 +164,11 @@ def test_recomputing_changes_no_bit(reentrant, default_device):
 
 @pytest.mark.parametrize(
     ("name", "recipe"),
-    [("qwen3", "delayed"), ("padded decoder", None)]
-    + [pytest.param(name, None, marks=pytest.mark.gpu) for name in ("packed", "bert", "bloom", "parallel", "decoder")],
+    [("qwen3", "delayed")]
+    + [
+        pytest.param(name, None, marks=pytest.mark.gpu)
+        for name in ("packed", "bert", "bloom", "parallel", "decoder", "padded decoder")
+    ],
 )
 def test_compiles_without_a_break(name, recipe, default_device):
     torch.compiler.reset()

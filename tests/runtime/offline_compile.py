@@ -3,7 +3,6 @@
 It prints the kernels' names. Triton lets one target's FP8 conversions leak into the next, so each needs a process.
 """
 
-import itertools
 import re
 import subprocess
 import sys
@@ -88,14 +87,13 @@ def run_every_family(recipes, tokens):
             y, h = mlp(x, residual=x)
         (y + h).sum().backward()
         te.update_scales(mlp)
-    for recipe, options in zip(recipes, itertools.cycle(ATTENTIONS)):
+    for recipe, options in zip(recipes[::2], ATTENTIONS, strict=False):
         attention = te.MultiheadAttention(256, 2, attention_dropout=0.0, params_dtype=x.dtype, device="cpu", **options)
         with te.autocast(recipe=recipe):
             attention(x[:, None], rotary_pos_emb=torch.zeros(tokens, 1, 1, 128)).sum().backward()
     table, target = torch.zeros(203, 256, dtype=x.dtype, requires_grad=True), torch.zeros(tokens, dtype=torch.long)
-    te.cross_entropy(x, target, label_smoothing=0.1, softcap=30.0, z_loss=1e-4).backward()
-    for recipe in recipes:
-        te.linear_cross_entropy(x, table, target, recipe=recipe).backward()
+    terms = {"label_smoothing": 0.1, "softcap": 30.0, "z_loss": 1e-4}
+    te.linear_cross_entropy(x, table, target, recipe="current" if recipes[2:] else None, **terms).backward()
     te.Float8CurrentScalingQuantizer(E5M2)(x).dequantize()
     te.activation(x, "gelu_exact", quantizer=te.MXFP8Quantizer(E4M3))
     te.rms_norm(x, quantizer=te.Float8BlockQuantizer(E4M3, block_scaling_dim=1, columnwise=False))

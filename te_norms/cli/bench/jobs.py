@@ -30,7 +30,7 @@ def _llama(settings: Settings) -> Trainee:
         vocab_size=settings.size(128256),
         hidden_size=settings.size(2048),
         intermediate_size=settings.size(8192),
-        num_hidden_layers=4 * settings.layers,
+        num_hidden_layers=16 if settings.layers > 1 else 1,  # one compiles all that the others need
         num_attention_heads=32,
         num_key_value_heads=8,
         head_dim=64 if settings.shrink == 1 else 2,
