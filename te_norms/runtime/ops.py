@@ -22,11 +22,24 @@ from te_norms.runtime.transforms import refuse_transforms
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("te_norms", "FRAGMENT")
-_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt"}  # anything else travels as text
+_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", tuple[Tensor, ...]: "Tensor[]"}
 
 
 def _is_record(annotation: Any) -> bool:
     return hasattr(annotation, "_fields")
+
+
+def _schema_type(annotation: Any) -> str:
+    """A NamedTuple of tensors travels as a list, and any other options as text."""
+    if _is_record(annotation) and Tensor in annotation.__annotations__.values():
+        return "Tensor?[]"
+    return _SCHEMA_TYPES.get(annotation, "str")
+
+
+def _received(annotation: Any, value: Any) -> Any:
+    if isinstance(value, str):
+        return decode(value)
+    return getattr(annotation, "_make", tuple)(value) if isinstance(value, (list, tuple)) else value
 
 
 def _leaf_count(annotation: Any) -> int:
@@ -58,7 +71,7 @@ def _through_replay(body: Callable[..., Any], as_text: list[bool]) -> Callable[.
     def run(*values: Any) -> Any:
         options = tuple([value for value, text in zip(values, as_text, strict=True) if text])
         others = tuple([value for value, text in zip(values, as_text, strict=True) if not text])
-        device = next(value.device for value in others if isinstance(value, Tensor))
+        device = next(value.device for value in leaves_of(others) if isinstance(value, Tensor))
         return replayed(with_options_first, options, device, others)
 
     with_options_first.__name__ = body.__name__
@@ -82,8 +95,9 @@ def op(body: _Function, replays: bool = False) -> _Function:
     hints = typing.get_type_hints(body)
     names = list(inspect.signature(body).parameters)
     records_amax = names[-1] == "amax"
-    as_text = [hints[name] not in _SCHEMA_TYPES for name in names]
-    parameters = [f"{_SCHEMA_TYPES.get(hints[name], 'str')} {name}" for name in names]
+    annotations = [hints[name] for name in names]
+    as_text = [_schema_type(annotation) == "str" for annotation in annotations]
+    parameters = [f"{_schema_type(hints[name])} {name}" for name in names]
     if records_amax:
         parameters[-1] = "bool with_amax"
     result_count = _leaf_count(hints["return"]) + records_amax
@@ -91,7 +105,7 @@ def op(body: _Function, replays: bool = False) -> _Function:
     run = _through_replay(body, as_text) if replays else body
 
     def implementation(*arguments: Any) -> Any:
-        values = [decode(value) if text else value for value, text in zip(arguments, as_text, strict=True)]
+        values = list(map(_received, annotations, arguments))
         if records_amax:
             like = next(value for value in values if isinstance(value, Tensor))
             values[-1] = like.new_zeros(1, dtype=torch.float32) if values[-1] else None
