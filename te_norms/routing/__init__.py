@@ -1,0 +1,1 @@
+"""Moves the rows of a mixture of experts between token order and expert order."""
