@@ -119,10 +119,11 @@ class FP8Module(RecipeHolder, Shardable):
         if parallel is not None:
             inputs, quantized = parallel.local_inputs(inputs, quantized)
         structure = structure or self._structure
-        described = check_inputs(inputs, structure.activation is not None and structure.activation.gated, heads)
+        gated = structure.activation is not None and structure.activation.gated
+        described = check_inputs(inputs, gated, heads, structure.grouping)
         accumulations = None
         if self.fuse_wgrad_accumulation and torch.is_grad_enabled():
-            accumulations = tuple([accumulation_for(layer.weight, is_first_microbatch) for layer in inputs.layers])
+            accumulations = tuple([accumulation_for(layer, is_first_microbatch) for layer in inputs.layers])
         if parallel is not None:
             inputs, late_bias = parallel.enter(inputs)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from te_norms.modules.base import FP8Module
 from te_norms.modules.state_dict import KEY
 from te_norms.quantization.autocast import HIGH_PRECISION, Settings, starts_step
-from te_norms.quantization.checkpoint_format import SavedState, pack
+from te_norms.quantization.checkpoint_format import covering, pack
 from te_norms.quantization.cohort import Cohort
 from te_norms.quantization.delayed import ScalingState
 from te_norms.quantization.delayed_ops import group_key, scales_of, start_step, update_now
@@ -109,15 +109,6 @@ def scaling_state_dict(model: nn.Module) -> dict[str, Tensor]:
     return {key: pack(state) for key, state in states.items() if state.allocated and state.in_use}
 
 
-def _covering(first: SavedState | None, second: SavedState | None) -> SavedState | None:
-    """The state of casts that have seen the tensors of both."""
-    if first is None or second is None:
-        return first or second
-    both_set = (first.scale > 0) & (second.scale > 0)
-    scale = torch.where(both_set, first.scale.minimum(second.scale), first.scale.maximum(second.scale))
-    return SavedState(scale, first.pending.maximum(second.pending), first.history.maximum(second.history))
-
-
 def load_scaling_state_dict(model: nn.Module, state_dict: Mapping[str, Tensor]) -> None:
     """Restores what `scaling_state_dict` gave. Call it after loading the weights, which starts the scales afresh."""
     modules = _by_state_key(model)
@@ -127,6 +118,6 @@ def load_scaling_state_dict(model: nn.Module, state_dict: Mapping[str, Tensor]) 
     by_module = dict(zip(modules.values(), states, strict=True))
     for module, state in by_module.items():  # earlier releases gave each of q, k and v scales of its own
         if (holder := module._scales_holder()) is not module and holder in by_module:
-            by_module[holder], by_module[module] = _covering(by_module[holder], state), None
+            by_module[holder], by_module[module] = covering(by_module[holder], state), None
     for module, state in by_module.items():
         module._install(state)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from te_norms.runtime.checks import check_choice, check_dtype, check_size
 from te_norms.runtime.device import default_device
+from te_norms.runtime.dtensor import is_dtensor
 
 InitMethod = Callable[[Tensor], Any]
 Device = torch.device | str | int | None
@@ -58,10 +59,10 @@ def materialize(module: nn.Module) -> None:
             module.register_parameter(name, real)
 
 
-def add_bias(module: nn.Module, name: str, size: int, wanted: bool, where: dict[str, Any]) -> None:
+def add_bias(module: nn.Module, name: str, size: int | tuple[int, ...], wanted: bool, where: dict[str, Any]) -> None:
     """Without a bias the attribute is an empty tensor, which TE code adds to nothing and tests with `numel`."""
     if wanted:
-        add_parameter(module, name, (size,), where)
+        add_parameter(module, name, size if isinstance(size, tuple) else (size,), where)
     else:
         setattr(module, name, torch.empty(0, dtype=where["dtype"], device="cpu"))
 
@@ -104,6 +105,16 @@ def reset_norm(weight: Tensor | None, bias: Tensor | None, zero_centered_gamma: 
 
 def default_init(weight: Tensor) -> None:
     nn.init.normal_(weight, std=0.023)
+
+
+def for_each_expert(init_method: InitMethod | None) -> InitMethod | None:
+    """A method that reads a fan-in would misread that of a stack."""
+
+    def fill(stack: Tensor) -> None:
+        for matrix in stack.to_local() if is_dtensor(stack) else stack:  # type: ignore[attr-defined]
+            init_method(matrix)  # type: ignore[misc]
+
+    return init_method and fill
 
 
 def reset_layer(

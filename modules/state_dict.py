@@ -14,6 +14,7 @@ KEY = "_extra_state"
 
 class ScalingStateInDict(nn.Module):
     _scaling: ScalingState
+    _groups = 1  # Transformer Engine keeps scales for each
 
     def _device(self) -> torch.device:
         return next(self.parameters()).device
@@ -36,7 +37,9 @@ class ScalingStateInDict(nn.Module):
     def _checked(self, saved: Any, key: str) -> SavedState | None:
         scaling = self._scaling
         try:
-            state = saved if isinstance(saved, SavedState) else checkpoint_format.unpack(saved, scaling.gemms)
+            state = (
+                saved if isinstance(saved, SavedState) else checkpoint_format.unpack(saved, scaling.gemms, self._groups)
+            )
             if state and scaling.in_use and scaling.rule and state.history.shape[1] != scaling.rule.history_len:
                 raise ValueError(
                     f"its history has length {state.history.shape[1]}, "

@@ -4,13 +4,17 @@ import torch
 from torch import Tensor
 
 from te_norms.quantization import reference
+from te_norms.quantization.groups import Groups, by_row, sorted_row_count
 from te_norms.quantization.outputs import Outputs, Request, allocate, write_outputs
 from te_norms.quantization.spec import Spec
+from te_norms.quantization.stacks import allocate_slabs, allocate_stack, write_matrices, write_slabs
 from te_norms.runtime.device import holds_data, runs_kernels
 from te_norms.runtime.ops import lazy_module, replayable_op
+from te_norms.runtime.shapes import as_matrix
 from te_norms.runtime.steps import from_torch
 
 _kernels = lazy_module("te_norms.quantization.cast_kernels")
+_stack_kernels = lazy_module("te_norms.quantization.stack_kernels")
 
 
 @replayable_op
@@ -35,6 +39,30 @@ def cast_joined(
         _kernels().cast(request, x, out, scale, amax, below)
     elif holds_data(x):
         write_outputs(torch.cat((x, *below)), request, out, scale, amax)
+    return out
+
+
+@replayable_op
+def cast_groups(request: Request, groups: Groups, x: Tensor, scale: Tensor | None, amax: Tensor | None) -> Outputs:
+    """`cast` for each group of rows. If `groups` gathers its rows, `x` holds the tokens."""
+    out = allocate_slabs(request, groups, sorted_row_count(groups, x), x.shape[-1])
+    if runs_kernels(x):
+        _stack_kernels().cast_groups(request, groups, x, out, scale, amax)
+    elif holds_data(x):
+        write_slabs(by_row(groups, as_matrix(x), per_token=True), request, groups, out, scale, amax)
+    return out
+
+
+@replayable_op
+def cast_stack(request: Request, parts: tuple[Tensor, ...], count: int, scale: Tensor | None) -> Outputs:
+    """FP8 of `count` matrices, each with scales of its own. `parts` has them one by one, or in a single tensor."""
+    first, cols = parts[0], parts[0].shape[-1]
+    rows = first.numel() // cols * len(parts) // count
+    out = allocate_stack(request, (count, rows, cols), rows, count, count, first.device)
+    if runs_kernels(first):
+        _stack_kernels().cast_stack(request, parts, rows, out, scale)
+    elif holds_data(first):
+        write_matrices(parts if len(parts) > 1 else first.reshape(count, rows, cols), request, out, scale)
     return out
 
 

@@ -4,6 +4,7 @@ Version 1 has the columns: version, scale, pending amax, then the history from o
 Transformer Engine keeps a pickle under the same key: a uint8 tensor, or up to its release 1.13 an `io.BytesIO`.
 """
 
+import functools
 import io
 import pickle
 from collections import OrderedDict
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from te_norms.quantization.delayed import ScalingState
-from te_norms.quantization.slots import GemmSlots, in_slot_order, slot_count
+from te_norms.quantization.slots import GemmSlots, by_gemm, in_slot_order, slot_count
 
 VERSION = 1
 # A fusible op nests its state by direction, or in Transformer Engine 1.13 by tensor.
@@ -25,6 +26,15 @@ class SavedState(NamedTuple):
     scale: Tensor
     pending: Tensor
     history: Tensor
+
+
+def covering(first: SavedState | None, second: SavedState | None) -> SavedState | None:
+    """The state of casts that have seen the tensors of both."""
+    if first is None or second is None:
+        return first or second
+    both_set = (first.scale > 0) & (second.scale > 0)
+    scale = torch.where(both_set, first.scale.minimum(second.scale), first.scale.maximum(second.scale))
+    return SavedState(scale, first.pending.maximum(second.pending), first.history.maximum(second.history))
 
 
 def pack(state: ScalingState) -> Tensor:
@@ -49,11 +59,15 @@ def is_empty(saved: Any, unused_slots: int = 0) -> bool:
     return slots is None or slots.scale.numel() <= unused_slots
 
 
-def unpack(saved: Any, gemms: int) -> SavedState | None:
+def unpack(saved: Any, gemms: int, groups: int = 1) -> SavedState | None:
     """Checks and reads ours or Transformer Engine's. `None` means that it holds no scaling state."""
     if _is_blank(saved):
         return None
-    state = _from_transformer_engine(saved, gemms) if _is_transformer_engines(saved) else _from_own_format(saved, gemms)
+    state = (
+        _from_transformer_engine(saved, gemms, groups)
+        if _is_transformer_engines(saved)
+        else _from_own_format(saved, gemms)
+    )
     if state is not None:
         settled = torch.cat((state.scale, state.history.flatten()))
         if not bool((settled.isfinite() & (settled >= 0)).all()) or bool((state.pending < 0).any()):
@@ -150,13 +164,15 @@ def _their_slots(saved: Tensor | io.BytesIO) -> _TheirSlots | None:
     return _TheirSlots(scale.float(), history.float(), fusible)
 
 
-def _from_transformer_engine(saved: Tensor | io.BytesIO, gemms: int) -> SavedState | None:
+def _from_transformer_engine(saved: Tensor | io.BytesIO, gemms: int, groups: int) -> SavedState | None:
+    """A module with `groups` has one GEMM. Each of its slots covers what those of all groups have seen."""
     slots = _their_slots(saved)
     if slots is None:
         return None
     scale, history, fusible = slots
     # A module has input, weight and output slots for each GEMM, then gradient slots for each one's output and input.
     forward, backward = (2, 1) if fusible else (3, 2)
+    gemms *= groups
     needed = (forward + backward) * gemms
     if scale.shape != (needed,) or history.shape[1:] != scale.shape or history.shape[0] == 0:
         raise ValueError(f"it has {scale.numel()} Transformer Engine slots, and this module needs {needed}")
@@ -168,4 +184,9 @@ def _from_transformer_engine(saved: Tensor | io.BytesIO, gemms: int) -> SavedSta
     history = history[:, ours].T
     pending, past = history[:, 0], history[:, 1:].nan_to_num(0.0, 0.0, 0.0)
     untouched = (scale[ours] == 1) & (past.sum(1) == 0)
-    return SavedState(scale[ours].masked_fill(untouched, 0.0), pending, torch.nn.functional.pad(past, (1, 0)))
+    state = SavedState(scale[ours].masked_fill(untouched, 0.0), pending, torch.nn.functional.pad(past, (1, 0)))
+    if groups == 1:
+        return state
+    return functools.reduce(
+        covering, [SavedState(*(part[list(slots)] for part in state)) for slots in by_gemm(range(len(ours)))]
+    )

@@ -64,13 +64,15 @@ def _ones(shape: Sequence[int], device: torch.device) -> Tensor:
     return torch.ones(shape, dtype=torch.float32, device=device)
 
 
-def _empty_scales(spec: Spec, rows: int, cols: int, padded: bool, device: torch.device) -> Tensor:
-    """Block scales, laid out as their GEMM reads them."""
-    shape = spec.scale_shape(rows, cols)
+def empty_scales(
+    spec: Spec, rows: int, cols: int, padded: bool, device: torch.device, stack: tuple[int, ...] = ()
+) -> Tensor:
+    """Block scales, laid out as their GEMM reads them. `stack` may hold a number of such matrices."""
+    shape = *stack, *spec.scale_shape(rows, cols)
     if spec.block == BLOCK_1D:
-        return empty(shape, torch.float32, device, (1, rows))
-    if spec.block == BLOCK_2D and padded and shape[1] % 4:
-        shape = shape[0], round_up(shape[1], 4)
+        return empty(shape, torch.float32, device, (*[rows * shape[-1] for _ in stack], 1, rows))
+    if spec.block == BLOCK_2D and padded and shape[-1] % 4:
+        shape = *shape[:-1], round_up(shape[-1], 4)
         return from_torch(shape, torch.float32, _ones, shape, device)
     return empty(shape, torch.uint8 if spec.e8m0 else torch.float32, device)
 
@@ -88,8 +90,8 @@ def allocate(request: Request, shape: Sequence[int], device: torch.device) -> Ou
     if spec.block == TENSOR:
         scale = empty((1,), torch.float32, device) if keep_scale else None
         return Outputs(dense, data, empty((1,), torch.float32, device), data_t, None, scale, sums)
-    scale_inv = _empty_scales(spec, rows, cols, pad > 1, device) if rowwise else None
-    scale_inv_t = _empty_scales(spec, cols, rows, pad > 1, device) if columnwise else None
+    scale_inv = empty_scales(spec, rows, cols, pad > 1, device) if rowwise else None
+    scale_inv_t = empty_scales(spec, cols, rows, pad > 1, device) if columnwise else None
     return Outputs(dense, data, scale_inv, data_t, scale_inv_t, None, sums)
 
 

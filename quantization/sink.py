@@ -9,9 +9,8 @@ from torch import Tensor
 from te_norms.quantization.formats import E4M3, ENCODINGS
 from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.reference import STEP_WITHOUT_GRADIENT
-from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, TENSOR, WHOLE, Spec
+from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, WHOLE, Spec
 from te_norms.runtime.device import Capabilities
-from te_norms.runtime.shapes import round_up
 from te_norms.runtime.steps import zeros
 
 
@@ -27,7 +26,8 @@ class Sink(NamedTuple):
     scale: Tensor | None
     given_scale: Tensor | None
     amax: Tensor | None
-    measured: Tensor | None  # from the measuring pass: the tensor's amax, or each row's and then each column's
+    measured: Tensor | None  # from the measuring pass: the tensor's amax, or each row's
+    measured_t: Tensor | None  # and each column's
     partial_sums: Tensor | None
 
 
@@ -139,7 +139,6 @@ def make_sink(
     full: StoreFormat,
     measures: bool,
     out: Outputs,
-    rows: int,
     cols: int,
     scale: Tensor | None,
     amax: Tensor | None,
@@ -149,10 +148,9 @@ def make_sink(
     dense, data, scale_inv, data_t, scale_inv_t, scale_out, _ = out
     if not full.native_cast:
         data, data_t = _as_bytes(data), _as_bytes(data_t)
-    measured = None
-    if measures:
-        whole = (full.block_rows, full.block_cols) == TENSOR
-        size = 1 if whole else round_up(rows, full.pad) + round_up(cols, full.pad)
-        measured = zeros(size, device)
+    measured = [
+        zeros(each.numel(), device) if measures and each is not None else None for each in (scale_inv, scale_inv_t)
+    ]
     stride = cols if dense is None or dense.is_contiguous() else dense.stride(0)
-    return Sink(dense, stride, data, scale_inv, data_t, scale_inv_t, scale_out, scale, amax, measured, partial_sums)
+    results = dense, stride, data, scale_inv, data_t, scale_inv_t, scale_out
+    return Sink(*results, scale, amax, measured[0], measured[1], partial_sums)

@@ -143,7 +143,7 @@ def _store_columnwise(tile: tl.tensor, scale: tl.tensor, place: tl.tuple, sink: 
     if FORMAT.block_rows == 0:
         scaled = scaled_for_cast(tile, scale)
     elif FORMAT.block_cols == 0:
-        col_scale, col_scale_inv = scales_from_amax(_measured(sink.measured + rows + col, col < col_end), FORMAT)
+        col_scale, col_scale_inv = scales_from_amax(_measured(sink.measured_t + col, col < col_end), FORMAT)
         if first_row == 0:
             tl.store(sink.scale_inv_t + col, col_scale_inv, col < col_end)
         scaled = scaled_for_cast(tile, col_scale[None, :])
@@ -220,7 +220,7 @@ def store_tiles(
             if FORMAT.columnwise:
                 _store_columnwise(rounded[i], scale, place, sink, FORMAT)
         elif FORMAT.block_rows == 1 and FORMAT.columnwise:
-            _raise_amax(sink.measured + fp8_rows + col, tl.max(magnitude_bits(rounded[i]), 0), owned)
+            _raise_amax(sink.measured_t + col, tl.max(magnitude_bits(rounded[i]), 0), owned)
 
     if FORMAT.measure and FORMAT.block_rows == 0:
         _raise_amax(sink.measured, tl.max(tl.max(peak, 1), 0), None)

@@ -49,11 +49,11 @@ def locate_tile(cols: tl.tensor, FORMAT: tl.constexpr, TILE: tl.constexpr) -> tl
 
 
 @triton.jit
-def locate_strip(cols: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
-    """Whether this program's strip is cast along its rows; its corner if so; and its corner if not."""
-    row, col = tile_corner(tl.program_id(0) // (2 * TILE.strips), cols, TILE)
-    strip = tl.program_id(0) % TILE.strips
-    is_wide = tl.program_id(0) // TILE.strips % 2 == 0
+def locate_strip(program: tl.tensor, cols: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """Whether a program's strip is cast along its rows; its corner if so; and its corner if not."""
+    row, col = tile_corner(program // (2 * TILE.strips), cols, TILE)
+    strip = program % TILE.strips
+    is_wide = program // TILE.strips % 2 == 0
     return is_wide, (row + strip * TILE.by_rows.rows, col), (row, col + strip * TILE.by_columns.cols)
 
 
@@ -198,7 +198,7 @@ class TilePlan:
         partials = None
         if out.column_sums is not None:
             partials = empty((1, ceil_div(rows, self.rows_per_sum), cols), torch.float32, device)
-        return make_sink(self.formats[0], self.measures[0], out, rows, cols, scale, amax, partials, device)
+        return make_sink(self.formats[0], self.measures[0], out, cols, scale, amax, partials, device)
 
     def launch(self, rows: int, grid_cols: int, device: torch.device, arguments: tuple[Any, ...]) -> None:
         for each in self.passes:

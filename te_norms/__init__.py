@@ -22,6 +22,8 @@ from te_norms.modules.attention.rotary import RotaryPositionEmbedding
 from te_norms.modules.attention.transformer import TransformerLayer
 from te_norms.modules.binding import load_scaling_state_dict, scaling_state_dict, set_recipe, update_scales
 from te_norms.modules.conversion import convert, register_class, revert
+from te_norms.modules.experts.linear import GroupedLinear
+from te_norms.modules.experts.mlp import Experts
 from te_norms.modules.head.function import linear_cross_entropy
 from te_norms.modules.linear import LayerNormLinear, Linear
 from te_norms.modules.mlp import LayerNormMLP
@@ -60,10 +62,12 @@ __version__ = "0.3.0"
 __all__ = [
     "DType",
     "DotProductAttention",
+    "Experts",
     "Float8BlockQuantizer",
     "Float8CurrentScalingQuantizer",
     "Float8Quantizer",
     "Float8RowwiseQuantizer",
+    "GroupedLinear",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",

@@ -1,5 +1,6 @@
 """Small ops under the names of `transformer_engine.pytorch.ops`, and a `Sequential` that fuses neighbours."""
 
+from te_norms.modules.experts.linear import GroupedLinearOp as GroupedLinear
 from te_norms.modules.fusible.activations import (
     GEGLU,
     GELU,
@@ -41,6 +42,7 @@ __all__ = [
     "ClampedSwiGLU",
     "ConstantScale",
     "Dropout",
+    "GroupedLinear",
     "Identity",
     "L2Normalization",
     "LayerNorm",

@@ -5,15 +5,17 @@ import functools
 import torch
 from torch import Tensor
 
-from te_norms.activations.dispatch import activation_backward, activation_forward
+from te_norms.activations.dispatch import activation_backward, grouped_activation_backward
 from te_norms.activations.types import NO_REBUILD
-from te_norms.gemm.stage import decoded, prepare
-from te_norms.modules.block.layer import Delivery, Layer, layer_backward, layer_forward_again, with_paired_weight
+from te_norms.gemm.stage import decoded
+from te_norms.modules.block.forward import activate, by_token
+from te_norms.modules.block.layer import Delivery, Layer, Rows, layer_backward, layer_forward_again, with_paired_weight
 from te_norms.modules.block.plan import Plan
-from te_norms.modules.block.tensors import Inputs, Results, Saved, Source
+from te_norms.modules.block.tensors import Inputs, Results, Routing, Saved, Source
 from te_norms.modules.parallel import column
 from te_norms.norms.dispatch import norm_rebuild
 from te_norms.norms.stage import norm_gradients
+from te_norms.quantization.groups import sorted_row_count
 from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.slots import GemmSlots, Slot
 from te_norms.rope.stage import head_gradients
@@ -23,37 +25,42 @@ from te_norms.runtime.shapes import reshaped, row_count
 from te_norms.runtime.steps import from_torch, launched_together
 
 
-def _rebuild_first_input(plan: Plan, saved: Saved, request: Request) -> Outputs:
+def _rebuild_first_input(plan: Plan, saved: Saved, rows: Rows, request: Request) -> Outputs:
     norm, slot = plan.call.structure.norm, Slot(saved.layers[0].input_scale)
     source: Source = saved.source
     if plan.gathers is not None:
         x = source.x if norm is None else norm_rebuild(norm, Request(request.dtype, True), *source, None).dense
         return column.regather_operand(plan.gathers, request, x, slot)
-    return prepare(request, source.x, slot) if norm is None else norm_rebuild(norm, request, *source, slot.scale)
+    return rows.prepare(request, source.x, slot) if norm is None else norm_rebuild(norm, request, *source, slot.scale)
 
 
-def _hidden(plan: Plan, saved: Saved, rows: int) -> Tensor:
+def _hidden(plan: Plan, saved: Saved, rows: Rows) -> Tensor:
     """The first of two layers' result."""
     if saved.hidden is None:
-        x = _rebuild_first_input(plan, saved, plan.layers[0].gemms.input._replace(scale_may_be_unset=False))
+        x = _rebuild_first_input(plan, saved, rows, plan.layers[0].gemms.input._replace(scale_may_be_unset=False))
         return layer_forward_again(plan.layers[0], saved.layers[0], x, rows)
     return saved.hidden.data if saved.hidden.scale_inv is None else decoded(plan.first_result, saved.hidden)
 
 
 def _through_activation(
-    plan: Plan, saved: Saved, rows: int, slot: Slot, dy: Outputs | None
-) -> tuple[Outputs | None, Outputs | None]:
-    """The first layer's output gradient, and the second layer's input."""
-    act, rebuild, scale = (
-        plan.call.structure.activation,
-        plan.layers[1].gemms.input_rebuild,
-        saved.layers[1].input_scale,
-    )
+    plan: Plan, saved: Saved, rows: Rows, slot: Slot, dy: Outputs | None
+) -> tuple[tuple[Outputs | None, Tensor | None], Outputs | None]:
+    """The gradients of the first layer's output and of the routing weights; and the second layer's input."""
+    act, rebuild = plan.call.structure.activation, plan.layers[1].gemms.input_rebuild
+    scale, requests = saved.layers[1].input_scale, (plan.layers[0].gemms.gradient, rebuild or NO_REBUILD)
     assert act is not None
-    if dy is not None:
-        requests = plan.layers[0].gemms.gradient, rebuild or NO_REBUILD
-        return activation_backward(act, *requests, dy.dense, _hidden(plan, saved, rows), None, None, scale, *slot)
-    return None, rebuild and activation_forward(act, rebuild, _hidden(plan, saved, rows), None, None, scale, None)
+    if dy is None:
+        return (None, None), rebuild and activate(
+            plan, rebuild, rows, _hidden(plan, saved, rows), saved.factors, Slot(scale)
+        )
+    tensors = dy.dense, _hidden(plan, saved, rows)
+    if rows.groups is None:
+        gradient, rebuilt = activation_backward(act, *requests, *tensors, None, None, scale, *slot)
+        return (gradient, None), rebuilt
+    grads = grouped_activation_backward(
+        act, *requests, plan.factor_gradient, rows.groups, *tensors, saved.factors, scale, *slot
+    )
+    return (grads.input, grads.factors), grads.rebuilt
 
 
 def _source_gradients(plan: Plan, saved: Saved, grads: Results, dx: Outputs | None) -> Inputs:
@@ -71,16 +78,21 @@ def _source_gradients(plan: Plan, saved: Saved, grads: Results, dx: Outputs | No
     return Inputs(dinput, (), dresidual, dweight, dbias)
 
 
-def _through_source(plan: Plan, saved: Saved, grads: Results, dx: Outputs | None) -> tuple[Inputs, Outputs | None]:
+def _through_source(
+    plan: Plan, saved: Saved, rows: Rows, grads: Results, dx: Outputs | None
+) -> tuple[Inputs, Outputs | None]:
     rebuild = plan.layers[0].gemms.input_rebuild
-    return _source_gradients(plan, saved, grads, dx), rebuild and _rebuild_first_input(plan, saved, rebuild)
+    dx = dx and dx._replace(dense=by_token(rows, dx.dense))
+    return _source_gradients(plan, saved, grads, dx), rebuild and _rebuild_first_input(plan, saved, rows, rebuild)
 
 
-def _result_gradient(plan: Plan, saved: Saved, grads: Results, slot: Slot) -> tuple[Outputs, HeadTensors | None]:
+def _result_gradient(
+    plan: Plan, saved: Saved, rows: Rows, grads: Results, slot: Slot
+) -> tuple[Outputs, HeadTensors | None]:
     """The gradient of the last layer's result, and those of the QK-norm after it."""
     heads, request = plan.call.heads, plan.layers[-1].gemms.gradient
     if heads is None or saved.heads is None:
-        return prepare(request, grads.output, slot), None
+        return rows.prepare(request, grads.output, slot), None
     by_kind, x = (grads.output, grads.key, grads.value), None if saved.hidden is None else saved.hidden.data
     joined, *of_parameters = head_gradients(heads, request, plan.head_gradients, by_kind, x, saved.heads, slot)
     return joined, HeadTensors(*of_parameters)
@@ -90,12 +102,18 @@ def _check_parameters(saved: Saved, device: torch.device) -> None:
     for layer in saved.layers:
         surplus = sum([part.shape[0] for part in layer.weight_parts]) - layer.weight_shape[0]
         for part in layer.weight_parts:
-            check_saved("a weight", part, (part.shape[0] - surplus, layer.weight_shape[1]), device)
+            check_saved("a weight", part, (part.shape[0] - surplus, *layer.weight_shape[1:]), device)
         check_saved("a bias", layer.bias, layer.weight_shape[:1], device)
     if saved.source is not None:
         check_saved("the input", saved.source.x, saved.input_shape, device)
         check_saved("the norm's weight", saved.source.weight, saved.input_shape[-1:], device)
         check_saved("the norm's bias", saved.source.bias, saved.input_shape[-1:], device)
+
+
+def _rows(plan: Plan, saved: Saved, incoming: Tensor) -> Rows:
+    if saved.groups is not None:
+        return Rows(sorted_row_count(saved.groups, incoming), saved.groups)
+    return Rows(row_count(incoming) // (1 if plan.call.heads is None else incoming.shape[-2]))
 
 
 def backward_pass(
@@ -105,14 +123,15 @@ def backward_pass(
     saved = saved._replace(layers=tuple(map(with_paired_weight, plan.layers, saved.layers)))
     if (incoming := grads.of_last_stage()) is not None:
         _check_parameters(saved, incoming.device)
-    first, others, gradient, of_heads = Layer(), [Layer()] * (len(plan.layers) - 1), None, None
+    first, others = Layer(), [Layer()] * (len(plan.layers) - 1)
+    gradient = of_heads = of_factors = None
     with launched_together("sums"):
         if incoming is not None:
-            rows = row_count(incoming) // (1 if plan.call.heads is None else incoming.shape[-2])
-            gradient, of_heads = _result_gradient(plan, saved, grads, slots[len(others)].gradient)
+            rows = _rows(plan, saved, incoming)
+            gradient, of_heads = _result_gradient(plan, saved, rows, grads, slots[len(others)].gradient)
             if others:
                 producer = functools.partial(_through_activation, plan, saved, rows, slots[0].gradient)
-                gradient, others[0] = layer_backward(
+                (gradient, of_factors), others[0] = layer_backward(
                     plan.layers[1],
                     saved.layers[1],
                     gradient,
@@ -124,7 +143,7 @@ def backward_pass(
         if gradient is None:
             upstream = _source_gradients(plan, saved, grads, None)
         else:
-            source = functools.partial(_through_source, plan, saved, grads)
+            source = functools.partial(_through_source, plan, saved, rows, grads)
             upstream, first = layer_backward(
                 plan.layers[0],
                 saved.layers[0],
@@ -135,4 +154,4 @@ def backward_pass(
                 deliveries[0],
                 saved.input_shape,
             )
-    return upstream._replace(layers=(first, *others), heads=of_heads)
+    return upstream._replace(layers=(first, *others), heads=of_heads, routing=Routing(factors=of_factors))

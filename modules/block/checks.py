@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from te_norms.gemm.grouped_stage import Grouping
+from te_norms.modules.block.expert_checks import check_experts
 from te_norms.modules.block.layer import Layer
 from te_norms.modules.block.tensors import Inputs
 from te_norms.norms.stage import check_norm_arguments
@@ -12,7 +14,7 @@ from te_norms.runtime.checks import check_companion, check_float_tensor, check_i
 from te_norms.runtime.layouts import Described, Layouts, describe
 
 _MAX_REMEMBERED = 4096
-_passed: set[tuple[Layouts | None, bool, Heads | None]] = set()
+_passed: set[tuple[Layouts | None, bool, Heads | None, Grouping | None]] = set()
 
 
 def _check_layer(name: str, layer: Layer, width: int, x: Tensor) -> None:
@@ -26,9 +28,12 @@ def _check_layer(name: str, layer: Layer, width: int, x: Tensor) -> None:
     check_companion("the bias", layer.bias, weight.shape[:1], x)
 
 
-def _check(inputs: Inputs, gated: bool, heads: Heads | None) -> None:
+def _check(inputs: Inputs, gated: bool, heads: Heads | None, grouping: Grouping | None) -> None:
     x, (first, *others) = inputs.x, inputs.layers
     check_input(x)
+    if grouping is not None:
+        check_experts(inputs, gated, grouping)
+        return
     _check_layer("the weight", first, x.shape[-1], x)
     check_norm_arguments(x, inputs.residual, inputs.norm_weight, inputs.norm_bias)
     for second in others:
@@ -37,16 +42,18 @@ def _check(inputs: Inputs, gated: bool, heads: Heads | None) -> None:
         check_heads(heads, inputs.heads, first.weight.shape[0], x)
 
 
-def check_inputs(inputs: Inputs, gated: bool, heads: Heads | None) -> Described | None:
+def check_inputs(
+    inputs: Inputs, gated: bool, heads: Heads | None, grouping: Grouping | None = None
+) -> Described | None:
     """In eager mode it remembers the layouts that have passed, and returns these, which a replay needs too."""
     if torch.compiler.is_compiling():
-        _check(inputs, gated, heads)
+        _check(inputs, gated, heads, grouping)
         return None
     described = describe(inputs)
-    if (described.layouts, gated, heads) not in _passed:
-        _check(inputs, gated, heads)
+    if (described.layouts, gated, heads, grouping) not in _passed:
+        _check(inputs, gated, heads, grouping)
         if len(_passed) >= _MAX_REMEMBERED:
             _passed.clear()
         if described.layouts is not None:
-            _passed.add((described.layouts, gated, heads))
+            _passed.add((described.layouts, gated, heads, grouping))
     return described

@@ -2,28 +2,54 @@
 
 from torch import Tensor
 
-from te_norms.activations.dispatch import activation_forward
-from te_norms.gemm.stage import prepare
-from te_norms.modules.block.layer import layer_forward, with_operand
+from te_norms.activations.dispatch import activation_forward, grouped_activation_forward
+from te_norms.modules.block.layer import Rows, layer_forward, with_operand
 from te_norms.modules.block.plan import Plan
-from te_norms.modules.block.tensors import Inputs, Results, Saved, Source
+from te_norms.modules.block.tensors import NO_ROUTING, Inputs, Results, Saved, Source
 from te_norms.modules.parallel import column
 from te_norms.norms.dispatch import norm_forward
 from te_norms.norms.stage import sum_dtype_of
 from te_norms.quantization.outputs import Matrix, Outputs, Request
 from te_norms.quantization.slots import GemmSlots, Slot
 from te_norms.rope.dispatch import heads_forward
+from te_norms.routing.dispatch import gather_sum
+from te_norms.routing.sorting import groups_from_choices, groups_from_counts
 from te_norms.runtime.shapes import reshaped, row_count
 from te_norms.runtime.steps import launched_together
 
 
-def _first_input(plan: Plan, inputs: Inputs, slot: Slot) -> tuple[Outputs, Tensor | None, Source]:
+def _rows(plan: Plan, inputs: Inputs) -> Rows:
+    tokens, grouping, routing = row_count(inputs.x), plan.call.structure.grouping, inputs.routing
+    if grouping is None or routing is None:
+        return Rows(tokens if plan.gathers is None else tokens * plan.gathers.size)
+    if routing.index is None:
+        return Rows(tokens, groups_from_counts(routing.counts, tokens))
+    return Rows(routing.index.numel(), groups_from_choices(routing.index, grouping.experts))
+
+
+def activate(plan: Plan, request: Request, rows: Rows, hidden: Tensor, factors: Tensor | None, slot: Slot) -> Outputs:
+    """The second layer's input. Routing weights go in here, so that no gradient needs that layer's result."""
+    act = plan.call.structure.activation
+    assert act is not None
+    if rows.groups is None:
+        return activation_forward(act, request, hidden, None, None, *slot)
+    return grouped_activation_forward(act, request, rows.groups, hidden, factors, *slot)
+
+
+def by_token(rows: Rows, values: Tensor) -> Tensor:
+    """Adds up the rows that were gathered from each token, if they were."""
+    if rows.groups is None or rows.groups.places is None:
+        return values
+    return gather_sum(Request(values.dtype, True), values, rows.groups.places, None).dense
+
+
+def _first_input(plan: Plan, inputs: Inputs, rows: Rows, slot: Slot) -> tuple[Outputs, Tensor | None, Source]:
     """The first layer's operand; the norm's output in high precision, if there is one; and what they came from."""
     norm, request, gathers, x = plan.call.structure.norm, plan.layers[0].gemms.input, plan.gathers, inputs.x
     if norm is None:
         if gathers is not None:
             return column.gather_operand(gathers, request, x, slot), None, Source(x)
-        return inputs.operand or prepare(request, x, slot), None, Source(x)
+        return inputs.operand or rows.prepare(request, x, slot), None, Source(x)
 
     tensors = sum_dtype_of(x, inputs.residual), x, inputs.residual, inputs.norm_weight, inputs.norm_bias
     if gathers is None:
@@ -38,11 +64,11 @@ def _first_input(plan: Plan, inputs: Inputs, slot: Slot) -> tuple[Outputs, Tenso
 
 def forward_pass(plan: Plan, inputs: Inputs, slots: tuple[GemmSlots, ...]) -> tuple[Results, Saved]:
     structure, x = plan.call.structure, inputs.x
-    rows, leading = row_count(x), tuple(x.shape[:-1])
+    rows, leading, factors = _rows(plan, inputs), tuple(x.shape[:-1]), (inputs.routing or NO_ROUTING).factors
     if plan.gathers is not None:
-        rows, leading = rows * plan.gathers.size, plan.gathers.gathered(leading)
+        leading = plan.gathers.gathered(leading)
 
-    operand, norm_output, source = _first_input(plan, inputs, slots[0].input)
+    operand, norm_output, source = _first_input(plan, inputs, rows, slots[0].input)
     with launched_together("casts"):
         layers = list(map(with_operand, plan.layers, inputs.layers, [gemm.weight for gemm in slots]))
     # Each layer is popped, so that its FP8 weight is freed once it has been used.
@@ -51,15 +77,15 @@ def forward_pass(plan: Plan, inputs: Inputs, slots: tuple[GemmSlots, ...]) -> tu
     if plan.saves_hidden:
         hidden = Matrix(out.dense, None) if out.data is None else Matrix(out.data, out.scale_inv)
     if structure.activation is not None:
-        request = plan.layers[1].gemms.input
-        operand = activation_forward(structure.activation, request, out.dense, None, None, *slots[1].input)
+        operand = activate(plan, plan.layers[1].gemms.input, rows, out.dense, factors, slots[1].input)
         out, second = layer_forward(plan.layers[1], layers.pop(0), operand, rows, Request(plan.call.dtype, True))
         saved_layers.append(second)
 
-    output, key, value = reshaped(out.dense, (*leading, out.dense.shape[1])), None, None
+    output, key, value = reshaped(by_token(rows, out.dense), (*leading, out.dense.shape[1])), None, None
     if plan.call.heads is not None and inputs.heads is not None:
         output, key, value = heads_forward(plan.call.heads, output, *inputs.heads)
 
     stream = source.x if plan.call.return_input or inputs.residual is not None else None
-    saved = Saved(tuple(x.shape), tuple(saved_layers), source if plan.saves_source else None, hidden, inputs.heads)
+    kept = source if plan.saves_source else None, hidden, inputs.heads, rows.groups, factors
+    saved = Saved(tuple(x.shape), tuple(saved_layers), *kept)
     return Results(output, norm_output, stream, key, value), saved

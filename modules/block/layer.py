@@ -6,14 +6,18 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from te_norms.gemm.stage import LinearPlan, forward_product, input_gradient, weight_gradient
+from te_norms.gemm import grouped_stage, stage
+from te_norms.gemm.grouped_stage import Grouping
+from te_norms.gemm.stage import LinearPlan
 from te_norms.modules.block.joining import prepare_parts, stand_in_for
 from te_norms.modules.parallel import column
 from te_norms.modules.parallel.collectives import pair_halves
 from te_norms.modules.parallel.sharding import Sharding
 from te_norms.quantization.cast import cast
+from te_norms.quantization.groups import Groups
 from te_norms.quantization.outputs import Matrix, Outputs, Request
 from te_norms.quantization.slots import Slot
+from te_norms.runtime.shapes import reshaped
 
 _Upstream = TypeVar("_Upstream")
 # Takes the GEMM of a weight's gradient and its two operands, and returns what autograd should get.
@@ -43,6 +47,7 @@ class LayerPlan(NamedTuple):
     runs_again: bool = False  # backward repeats the forward GEMM, whose result is not saved
     saves_parts: bool = False  # in place of a weight that is a copy of them
     sharding: Sharding | None = None  # only if the layer is column-parallel
+    grouping: Grouping | None = None  # only if it has a weight for each of several experts
 
 
 class SavedLayer(NamedTuple):
@@ -57,8 +62,53 @@ class SavedLayer(NamedTuple):
     bias: Tensor | None = None
 
 
+class Rows(NamedTuple):
+    """What a layer multiplies."""
+
+    size: int
+    groups: Groups | None = None  # which expert's weight each takes
+
+    def prepare(self, request: Request, tensor: Tensor, slot: Slot) -> Outputs:
+        """An operand that no other kernel produces."""
+        if self.groups is None:
+            return stage.prepare(request, tensor, slot)
+        return grouped_stage.prepare(request, self.groups, tensor, slot)
+
+
+def _cast_weight(plan: LayerPlan, request: Request, parts: tuple[Tensor, ...], slot: Slot) -> Outputs:
+    if plan.grouping is None or request.spec is None:
+        return prepare_parts(request, parts, slot)
+    return grouped_stage.cast_weights(plan.grouping, request, parts, slot.scale)
+
+
+def weight_operand(plan: LayerPlan, request: Request, layer: Layer, slot: Slot) -> Outputs:
+    """A delayed scale would span all experts, so each of their weights is measured instead."""
+    return _cast_weight(plan, request, layer.sources(), slot if plan.grouping is None else Slot())
+
+
 def with_operand(plan: LayerPlan, layer: Layer, slot: Slot) -> Layer:
-    return layer if layer.operand else layer._replace(operand=prepare_parts(plan.gemms.weight, layer.sources(), slot))
+    return layer if layer.operand else layer._replace(operand=weight_operand(plan, plan.gemms.weight, layer, slot))
+
+
+def _forward_product(plan: LayerPlan, rows: Rows, shape: Any, *operands: Any) -> Tensor:
+    if plan.grouping is None or rows.groups is None:
+        return stage.forward_product(plan.gemms, *operands, rows.size, *shape)
+    sizes = rows.size, *plan.grouping.sizes(shape)
+    return grouped_stage.forward_product(plan.gemms, plan.grouping, rows.groups, *operands, *sizes)
+
+
+def _input_product(plan: LayerPlan, rows: Rows, shape: Any, gradient: Outputs, weight: Matrix) -> Tensor:
+    if plan.grouping is None or rows.groups is None:
+        return stage.input_gradient(plan.gemms, gradient, weight, rows.size, *shape)
+    sizes = rows.size, *plan.grouping.sizes(shape)
+    return grouped_stage.input_gradient(plan.gemms, plan.grouping, rows.groups, gradient, weight, *sizes)
+
+
+def _weight_product(plan: LayerPlan, rows: Rows, shape: Any, gradient: Matrix, x: Matrix) -> Tensor:
+    if plan.grouping is None or rows.groups is None:
+        return stage.weight_gradient(plan.gemms, gradient, x, rows.size, *shape)
+    sizes = rows.size, *plan.grouping.sizes(shape)
+    return reshaped(grouped_stage.weight_gradient(plan.gemms, plan.grouping, rows.groups, gradient, x, *sizes), shape)
 
 
 def _as_requested(request: Request, product: Tensor) -> Outputs:
@@ -67,7 +117,9 @@ def _as_requested(request: Request, product: Tensor) -> Outputs:
     return cast(request._replace(dense=False), product, None, None)._replace(dense=product if request.dense else None)
 
 
-def layer_forward(plan: LayerPlan, layer: Layer, x: Outputs, rows: int, request: Request) -> tuple[Outputs, SavedLayer]:
+def layer_forward(
+    plan: LayerPlan, layer: Layer, x: Outputs, rows: Rows, request: Request
+) -> tuple[Outputs, SavedLayer]:
     """`x @ weight.T + bias` as `request` asks for it. `layer` has its operand."""
     gemms, weight = plan.gemms, layer.operand
     assert weight is not None
@@ -82,7 +134,7 @@ def layer_forward(plan: LayerPlan, layer: Layer, x: Outputs, rows: int, request:
         saved = saved._replace(
             weight_parts=parts, weight_scale=weight.scale, bias=layer.bias if plan.runs_again else None
         )
-    return _as_requested(request, forward_product(gemms, x, weight, layer.bias, rows, *layer.weight.shape)), saved
+    return _as_requested(request, _forward_product(plan, rows, saved.weight_shape, x, weight, layer.bias)), saved
 
 
 def with_paired_weight(plan: LayerPlan, saved: SavedLayer) -> SavedLayer:
@@ -92,24 +144,24 @@ def with_paired_weight(plan: LayerPlan, saved: SavedLayer) -> SavedLayer:
     return saved
 
 
-def _cast_weight_again(saved: SavedLayer, request: Request) -> Outputs:
-    return prepare_parts(request, saved.weight_parts, Slot(saved.weight_scale))
+def _cast_weight_again(plan: LayerPlan, saved: SavedLayer, request: Request) -> Outputs:
+    return _cast_weight(plan, request, saved.weight_parts, Slot(saved.weight_scale))
 
 
-def layer_forward_again(plan: LayerPlan, saved: SavedLayer, x: Outputs, rows: int) -> Tensor:
+def layer_forward_again(plan: LayerPlan, saved: SavedLayer, x: Outputs, rows: Rows) -> Tensor:
     """The forward's result, from the forward's scales."""
-    weight = _cast_weight_again(saved, plan.gemms.weight._replace(columnwise=False, scale_may_be_unset=False))
-    return forward_product(plan.gemms, x, weight, saved.bias, rows, *saved.weight_shape)
+    weight = _cast_weight_again(plan, saved, plan.gemms.weight._replace(columnwise=False, scale_may_be_unset=False))
+    return _forward_product(plan, rows, saved.weight_shape, x, weight, saved.bias)
 
 
 def _input_gradient(
-    plan: LayerPlan, saved: SavedLayer, gradient: Outputs, rows: int, input_shape: Any, request: Request
+    plan: LayerPlan, saved: SavedLayer, gradient: Outputs, rows: Rows, input_shape: Any, request: Request
 ) -> Outputs | None:
     gemms = plan.gemms
     if not gemms.needs.input:
         return None
-    weight = saved.weight or gemms.for_backward(_cast_weight_again(saved, gemms.weight_rebuild))  # type: ignore[arg-type]
-    dx = input_gradient(gemms, gradient, weight, rows, *saved.weight_shape)
+    weight = saved.weight or gemms.for_backward(_cast_weight_again(plan, saved, gemms.weight_rebuild))  # type: ignore[arg-type]
+    dx = _input_product(plan, rows, saved.weight_shape, gradient, weight)
     if plan.sharding is not None:
         dx = column.reduce_input_gradient(plan.sharding, dx, input_shape)
     return _as_requested(request, dx)
@@ -119,7 +171,7 @@ def layer_backward(
     plan: LayerPlan,
     saved: SavedLayer,
     gradient: Outputs,
-    rows: int,
+    rows: Rows,
     request: Request,
     producer_backward: Callable[[Outputs | None], tuple[_Upstream, Outputs | None]],
     deliver: Delivery | None,
@@ -134,6 +186,6 @@ def layer_backward(
     dweight = None
     if plan.gemms.needs.weight is not None:
         left, right = gradient.for_backward(), saved.input or plan.gemms.for_backward(rebuilt)  # type: ignore[arg-type]
-        multiply = functools.partial(weight_gradient, plan.gemms, left, right, rows, *saved.weight_shape)
+        multiply = functools.partial(_weight_product, plan, rows, saved.weight_shape, left, right)
         dweight = multiply() if deliver is None else deliver(multiply, (left.data, right.data))
     return upstream, Layer(dweight, gradient.column_sums)

@@ -23,7 +23,9 @@ def demanded(node: Any, dtypes: tuple[torch.dtype | None, ...]) -> Inputs:
         for layer, each in zip(nodes.layers, wanted.layers, strict=True)
     ]
     upstream = any(map(is_demanded, (nodes.x, nodes.residual, nodes.norm_weight, nodes.norm_bias)))
-    return wanted._replace(layers=tuple(layers)) if upstream else Inputs(None, tuple(layers), heads=wanted.heads)
+    if upstream:
+        return wanted._replace(layers=tuple(layers))
+    return Inputs(None, tuple(layers), heads=wanted.heads, routing=wanted.routing)
 
 
 def is_weight_pass_for(weight: Tensor) -> bool:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 
 from te_norms.activations.types import Activation
+from te_norms.gemm.grouped_stage import Grouping, in_slabs
 from te_norms.gemm.stage import Needs, plan_linear, rounding_request
 from te_norms.modules.block.layer import LayerPlan
-from te_norms.modules.block.tensors import NO_HEADS, Inputs
+from te_norms.modules.block.tensors import NO_HEADS, NO_ROUTING, Inputs
 from te_norms.modules.parallel.sharding import Sharding
 from te_norms.norms.types import GradientDtypes, NormOptions
 from te_norms.quantization.formats import E4M3
@@ -36,6 +37,7 @@ class Structure(NamedTuple):
     save_hidden_in_fp8: bool = False
     sm_margin: int = 0
     sharding: Sharding | None = None  # only if the first layer is column-parallel
+    grouping: Grouping | None = None  # only if the layers are those of experts; there is then no norm
 
 
 class Call(NamedTuple):
@@ -59,6 +61,7 @@ class Plan:
     input_gradient: Request
     norm_gradients: GradientDtypes
     head_gradients: tuple[torch.dtype | None, ...]
+    factor_gradient: bool  # the routing weights need theirs
     saves_source: bool
     saves_hidden: bool
     gathers: Sharding | None  # the first layer takes the tokens of all these ranks
@@ -76,6 +79,8 @@ def plan_block(
 ) -> Plan:
     """`gradient_dtypes` has the dtype of each gradient that is needed, in the order of `Inputs.flat`."""
     structure, scheme, dtype = call.structure, call.scheme, call.dtype
+    if structure.grouping is not None and scheme is not None and scheme.backward_override == "dequantized":
+        raise NotImplementedError('experts do not support backward_override="dequantized"; "high_precision" works')
     wanted = Inputs.from_flat(gradient_dtypes)
     unset = maybe_unset or (_ALL_SET,) * len(wanted.layers)
     norm_gradients = GradientDtypes(
@@ -108,22 +113,27 @@ def plan_block(
         first = first._replace(weight=first.weight._replace(keep_scale=True))
 
     others, head_gradients = [], (wanted.heads or NO_HEADS).parameters()
+    factor_gradient = (wanted.routing or NO_ROUTING).factors is not None
     needs_hidden = bool(call.heads and call.heads.norm and (any(first.needs) or any(head_gradients)))
     if structure.activation is not None:
-        needs = Needs(any(first.needs), *wanted.layers[1][:2])
+        needs = Needs(any(first.needs) or factor_gradient, *wanted.layers[1][:2])
         second = plan_linear(scheme, device, dtype, needs, unset[1], fused_dtype, torch.float32, True, rebuild_weight)
         others, needs_hidden = [LayerPlan(second)], needs.input or needs.weight is not None
     runs_again = needs_hidden and structure.recompute_hidden
     hidden_in_fp8 = needs_hidden and structure.save_hidden_in_fp8 and scheme is not None
 
     gradient_spec = first.gradient.spec if call.fp8_grad else None
+    layers = LayerPlan(first, runs_again, call.holds_no_weights, sharding), *others
+    if structure.grouping is not None:
+        layers = tuple(each._replace(gemms=in_slabs(each.gemms), grouping=structure.grouping) for each in layers)
     return Plan(
         call,
-        layers=(LayerPlan(first, runs_again, call.holds_no_weights, sharding), *others),
+        layers=layers,
         first_result=Request(dtype, True, _HIDDEN_SPEC, True) if hidden_in_fp8 else Request(dtype, True),
         input_gradient=Request(dtype, True) if gradient_spec is None else rounding_request(gradient_spec, dtype),
         norm_gradients=norm_gradients,
         head_gradients=head_gradients,
+        factor_gradient=factor_gradient,
         saves_source=bool(first.input_rebuild or (structure.norm and (first.needs.input or runs_again))),
         saves_hidden=needs_hidden and not runs_again,
         gathers=gathers,

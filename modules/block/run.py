@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from te_norms.modules.block.function import Block, Context, apply_to_plain_tensors
-from te_norms.modules.block.joining import prepare_parts
+from te_norms.modules.block.layer import weight_operand
 from te_norms.modules.block.plan import Call, Plan, plan_block
 from te_norms.modules.block.tensors import Inputs
 from te_norms.modules.block.weight_gradients import Accumulation, deliveries_for, with_main_grad_dtypes
@@ -61,8 +61,8 @@ def _with_cached_weights(plan: Plan, inputs: Inputs, cache: list[Outputs], slots
     if not cache:
         requests = [layer.gemms.weight._replace(columnwise=True, keep_scale=True) for layer in plan.layers]
         with torch.inference_mode(False), torch.no_grad(), launched_together("casts"):
-            casts = zip(requests, inputs.layers, slots, strict=False)
-            operands = [prepare_parts(request, layer.sources(), gemm.weight) for request, layer, gemm in casts]
+            casts = zip(plan.layers, requests, inputs.layers, [gemm.weight for gemm in slots], strict=False)
+            operands = [weight_operand(*each) for each in casts]
         cache += operands
     return inputs._replace(
         layers=tuple(each._replace(operand=at) for each, at in zip(inputs.layers, cache, strict=True))

@@ -6,10 +6,22 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from te_norms.modules.block.layer import Layer, SavedLayer
+from te_norms.quantization.groups import Groups
 from te_norms.quantization.outputs import Matrix, Outputs
 from te_norms.rope.types import HeadTensors
 
 NO_HEADS = HeadTensors()
+
+
+class Routing(NamedTuple):
+    """Which expert takes each row: `counts` of sorted rows, or each token's choices with their weights."""
+
+    counts: Any = None
+    index: Any = None
+    factors: Any = None
+
+
+NO_ROUTING = Routing()
 
 
 class Inputs(NamedTuple):
@@ -22,20 +34,22 @@ class Inputs(NamedTuple):
     norm_bias: Any = None
     operand: Outputs | None = None  # `x` in FP8, if its producer has cast it
     heads: HeadTensors | None = None
+    routing: Routing | None = None
 
     def flat(self) -> tuple[Any, ...]:
         """Those that can have a gradient, as autograd takes and returns them."""
         flat = self.x, self.residual, self.norm_weight, self.norm_bias, *(self.heads or NO_HEADS).parameters()
+        flat += ((self.routing or NO_ROUTING).factors,)
         for layer in self.layers:
             flat += layer.weight, layer.bias
         return flat
 
     @classmethod
     def from_flat(cls, flat: Sequence[Any]) -> "Inputs":
-        x, residual, norm_weight, norm_bias, query_weight, query_bias, key_weight, key_bias, *others = flat
+        x, residual, norm_weight, norm_bias, query_weight, query_bias, key_weight, key_bias, factors, *others = flat
         layers = tuple(map(Layer, others[::2], others[1::2]))
         heads = HeadTensors(query_weight, query_bias, key_weight, key_bias)
-        return cls(x, layers, residual, norm_weight, norm_bias, None, heads)
+        return cls(x, layers, residual, norm_weight, norm_bias, None, heads, Routing(factors=factors))
 
 
 class Results(NamedTuple):
@@ -68,3 +82,5 @@ class Saved(NamedTuple):
     source: Any  # a `Source`, if backward needs it
     hidden: Matrix | None  # the first layer's result, for an activation or a QK-norm; in high precision or in MXFP8
     heads: HeadTensors | None = None
+    groups: Groups | None = None
+    factors: Tensor | None = None

@@ -18,20 +18,28 @@ Deferred = list[Callable[[], None]]
 
 
 class Accumulation(NamedTuple):
-    main_grad: Tensor | None = None
+    main_grads: tuple[Tensor, ...] = ()  # one for each parameter of the weight
     overwrite: bool = False
 
 
-def accumulation_for(weight: Tensor, is_first_microbatch: bool | None) -> Accumulation:
-    if not weight.requires_grad:
-        return Accumulation()
+def _main_grad(weight: Tensor) -> Tensor:
     main_grad = getattr(weight, "main_grad", None)
     if main_grad is None:
         raise RuntimeError("fuse_wgrad_accumulation=True needs a `main_grad` tensor on each weight")
+    if not weight.requires_grad:
+        raise RuntimeError("fuse_wgrad_accumulation=True needs all of a layer's weights to be trained, or none")
     if torch.compiler.is_compiling() and hasattr(weight, "grad_added_to_main_grad"):
         raise NotImplementedError("a compiled backward cannot set the weight's `grad_added_to_main_grad`")
     check_companion("main_grad", main_grad, weight.shape, weight)
-    return Accumulation(main_grad, bool(is_first_microbatch or getattr(weight, "overwrite_main_grad", False)))
+    return main_grad
+
+
+def accumulation_for(layer: Layer, is_first_microbatch: bool | None) -> Accumulation:
+    if not layer.weight.requires_grad:
+        return Accumulation()
+    parts = layer.sources()
+    overwrite = bool(is_first_microbatch or getattr(parts[0], "overwrite_main_grad", False))
+    return Accumulation(tuple([_main_grad(part) for part in parts]), overwrite)
 
 
 def with_main_grad_dtypes(dtypes: tuple[Any, ...], accumulations: Sequence[Accumulation] | None) -> tuple[Any, ...]:
@@ -40,16 +48,18 @@ def with_main_grad_dtypes(dtypes: tuple[Any, ...], accumulations: Sequence[Accum
         return dtypes
     wanted = Inputs.from_flat(dtypes)
     pairs = zip(wanted.layers, accumulations, strict=True)
-    layers = [layer if main_grad is None else Layer(main_grad.dtype, layer.bias) for layer, (main_grad, _) in pairs]
+    layers = [Layer(main_grads[0].dtype, layer.bias) if main_grads else layer for layer, (main_grads, _) in pairs]
     return wanted._replace(layers=tuple(layers)).flat()
 
 
-def _placeholder(weight: Tensor) -> Tensor | None:
+def _placeholder(layer: Layer) -> Tensor | None:
     """Megatron's gradient hooks need autograd to get something, and a flag that tells them to ignore it."""
-    if not hasattr(weight, "grad_added_to_main_grad"):
+    weight, parts = layer.weight, layer.sources()
+    if not hasattr(parts[0], "grad_added_to_main_grad"):
         return torch.zeros_like(weight) if is_weight_pass_for(weight) else None
-    weight.grad_added_to_main_grad = True
-    return torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)
+    for part in parts:
+        part.grad_added_to_main_grad = True  # type: ignore[attr-defined]
+    return torch.zeros_like(weight) if getattr(parts[0], "zero_out_wgrad", False) else torch.empty_like(weight)
 
 
 def _defer(deferred: Deferred, settle: Callable[[], None]) -> None:
@@ -67,19 +77,19 @@ def _defer(deferred: Deferred, settle: Callable[[], None]) -> None:
 
 
 def _deliver(
-    weight: Tensor, target: Accumulation, deferred: Deferred | None, multiply: Callable[[], Tensor], operands: Any
+    layer: Layer, target: Accumulation, deferred: Deferred | None, multiply: Callable[[], Tensor], operands: Any
 ) -> Tensor | None:
-    main_grad, versions = target.main_grad, [version_of(operand) for operand in operands]
+    main_grads, versions = target.main_grads, [version_of(operand) for operand in operands]
 
     def settle() -> None:
         if any(version_of(operand) > version for operand, version in zip(operands, versions, strict=True)):
             raise RuntimeError("the layer's input or output gradient was modified in place before backward_dw()")
         with torch.no_grad():
             gradient = multiply()
-            if main_grad is not None:
-                (main_grad.copy_ if target.overwrite else main_grad.add_)(gradient)
-        if main_grad is None:
-            torch.autograd.backward(weight, gradient)
+            for main_grad, part in zip(main_grads, gradient.chunk(len(main_grads) or 1), strict=False):
+                (main_grad.copy_ if target.overwrite else main_grad.add_)(part)
+        if not main_grads:
+            torch.autograd.backward(layer.weight, gradient)
 
     if deferred is None:
         if is_tracing():
@@ -87,11 +97,11 @@ def _deliver(
         settle()
     else:
         _defer(deferred, settle)
-    return None if main_grad is None else _placeholder(weight)
+    return _placeholder(layer) if main_grads else None
 
 
 def deliveries_for(
     layers: Sequence[Layer], accumulations: Sequence[Accumulation] | None, deferred: Deferred | None
 ) -> tuple[Delivery, ...]:
     targets = zip(layers, accumulations or [Accumulation()] * len(layers), strict=True)
-    return tuple(functools.partial(_deliver, layer.weight, target, deferred) for layer, target in targets)
+    return tuple(functools.partial(_deliver, layer, target, deferred) for layer, target in targets)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from te_norms.modules.base import FP8Module
+from te_norms.modules.experts.linear import GroupedLinearOp
 from te_norms.modules.fusible.activations import ActivationOp
 from te_norms.modules.fusible.basic import AddExtraInput, Bias, Identity, MakeExtraOutput, dense
 from te_norms.modules.fusible.l2_norm import L2Normalization
@@ -92,6 +93,8 @@ def _run_activation(ops: dict[str, Any], later_bias: Any, x: Any) -> Any:
 def _run_alone(op: nn.Module, x: Any, inputs: list[Any], outputs: list[Any]) -> Any:
     if isinstance(op, AddExtraInput):
         return op(x, inputs.pop(0))
+    if isinstance(op, GroupedLinearOp):
+        return op(dense(x), *[inputs.pop(0) for _ in range(op.num_extra_inputs)])
     if isinstance(op, MakeExtraOutput):
         x, extra = op(x)
         outputs.append(extra)

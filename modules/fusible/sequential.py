@@ -6,10 +6,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from te_norms.modules.experts.linear import GroupedLinearOp
 from te_norms.modules.fusible.basic import AddExtraInput
 from te_norms.modules.fusible.patterns import does_nothing, groups_of, letter_of, run_group
 from te_norms.quantization.tensor import QuantizedTensor
 from te_norms.runtime.checks import check_float_tensor, refuse_unless_default
+
+
+def _extra_input_count(op: nn.Module) -> int:
+    return op.num_extra_inputs if isinstance(op, GroupedLinearOp) else int(isinstance(op, AddExtraInput))
 
 
 class Sequential(nn.Sequential):
@@ -35,14 +40,20 @@ class Sequential(nn.Sequential):
         return keys, ops, "".join([letter_of(op) for op in ops])
 
     def forward(self, input: Tensor | QuantizedTensor, *extra_inputs: Tensor, **unsupported: object) -> Any:
-        """Takes an extra input for each `AddExtraInput`. Returns the output, then one for each `MakeExtraOutput`."""
+        """Takes the extra inputs of each `AddExtraInput` and `GroupedLinear`, in their order.
+
+        Returns the output, then one for each `MakeExtraOutput`.
+        """
         refuse_unless_default("Sequential", unsupported, {"op_kwargs": None})
         _, ops, word = self._spelled()
-        needed = sum([isinstance(op, AddExtraInput) for op in ops])
-        if len(extra_inputs) != needed:
-            raise ValueError(f"expected {needed} extra inputs, one for each AddExtraInput, got {len(extra_inputs)}")
-        for extra in extra_inputs:
-            check_float_tensor("an extra input", extra)
+        takers = [op for op in ops for _ in range(_extra_input_count(op))]
+        if len(extra_inputs) != len(takers):
+            raise ValueError(
+                f"expected {len(takers)} extra inputs, for AddExtraInput and GroupedLinear, got {len(extra_inputs)}"
+            )
+        for taker, extra in zip(takers, extra_inputs, strict=True):
+            if isinstance(taker, AddExtraInput):
+                check_float_tensor("an extra input", extra)
         x, inputs = input, list(extra_inputs)
         outputs: list[Any] = []
         for pattern, start, end in groups_of(word):

@@ -1,13 +1,12 @@
 """Tile kernels of the activations, and their launchers."""
 
-import math
 from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from te_norms.activations import torch_path
+from te_norms.activations.functions import value_and_slope
 from te_norms.activations.types import Activation, ActivationGradients
 from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.sink import make_sink
@@ -18,7 +17,6 @@ from te_norms.quantization.tiles import (
     load_tile,
     load_vector,
     locate_strip,
-    locate_tile,
     tile_corner,
     tile_lanes,
 )
@@ -26,88 +24,73 @@ from te_norms.runtime.device import Capabilities, capabilities
 from te_norms.runtime.shapes import packed, row_count, strided_rows
 from te_norms.runtime.tuning import plan_cache
 
-GELU_LINEAR = tl.constexpr(torch_path.GELU_LINEAR)
-GELU_CUBIC = tl.constexpr(torch_path.GELU_CUBIC)
-NORMAL_PEAK = tl.constexpr(1 / math.sqrt(2 * math.pi))
-LOG2_E = tl.constexpr(math.log2(math.e))
-
 
 @triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    # The square of an approximate rsqrt costs two instructions, where a division costs six.
-    root = tl.rsqrt(1.0 + tl.exp2(x * -LOG2_E))
-    return root * root
-
-
-@triton.jit
-def _tail_over_bell(x: tl.tensor) -> tl.tensor:
-    """The normal distribution beyond `x`, over `exp(-x^2 / 2)`. With `erf` the kernels are bound by arithmetic.
-
-    It is formula 26.2.17 of Abramowitz and Stegun, whose tail is within 7.5e-8.
-    """
-    root = tl.rsqrt(tl.fma(x, 0.2316419, 1.0))
-    t = root * root
-    terms = tl.fma(tl.fma(tl.fma(tl.fma(t, 1.330274429, -1.821255978), t, 1.781477937), t, -0.356563782), t, 0.31938153)
-    return terms * t * NORMAL_PEAK
-
-
-@triton.jit
-def _value_and_slope(a: tl.tensor, ACT: tl.constexpr) -> tl.tuple:
-    """Adding `a * 0` keeps an infinity visible where the function would flatten it.
-
-    A slope is a sum of two products. Left to choose which one to fuse, the compiler rounds each variant differently.
-    """
-    if ACT.function == "swish":
-        gate = _sigmoid(a * ACT.alpha)
-        value, slope = a * gate, tl.fma(gate * (1.0 - gate), a * ACT.alpha, gate)
-    elif ACT.function == "gelu_tanh":
-        gate = _sigmoid(a * (a * a * GELU_CUBIC + GELU_LINEAR))
-        value, slope = a * gate, tl.fma(gate * (1.0 - gate) * a, a * a * (3 * GELU_CUBIC) + GELU_LINEAR, gate)
-    elif ACT.function == "gelu_erf":
-        bell = tl.exp2(a * a * (-0.5 * LOG2_E))
-        tail = _tail_over_bell(tl.abs(a))
-        gate = tl.where(a > 0, tl.fma(-tail, bell, 1.0), tail * bell)
-        value, slope = a * gate, tl.fma(a * bell, NORMAL_PEAK, gate)
-    elif ACT.function == "sigmoid":
-        gate = _sigmoid(a)
-        value, slope = gate + a * 0.0, gate * (1.0 - gate) + a * 0.0
+def _load_halves(source: tl.tuple, lanes: tl.tuple, rows: tl.tensor, cols: tl.tensor, ACT: tl.constexpr) -> tl.tuple:
+    x, x_stride, up, up_stride, _ = source
+    _, first_col, row, col = lanes
+    if ACT.interleaved:
+        both = 2 * first_col + tl.arange(0, 2 * col.shape[0])
+        pairs = load_tile(x, x_stride, row, both, (row < rows)[:, None] & (both < 2 * cols)[None, :])
+        a, b = tl.split(tl.reshape(pairs, (row.shape[0], col.shape[0], 2)))
     else:
-        value = tl.where(a > 0, a, 0.0) + a * 0.0
-        if ACT.function == "relu":
-            slope = tl.where(a > 0, 1.0, 0.0) + a * 0.0
+        mask = (row < rows)[:, None] & (col < cols)[None, :]
+        a = load_tile(x, x_stride, row, col, mask)
+        if not ACT.gated:
+            b = a
+        elif up is None:
+            b = load_tile(x + cols, x_stride, row, col, mask)
         else:
-            value, slope = value * value, 2.0 * value
-    return value, slope
+            b = load_tile(up, up_stride, row, col, mask)
+    return a, b
 
 
 @triton.jit
-def _evaluate(
-    source: tl.tuple, row: tl.tensor, col: tl.tensor, mask: tl.tensor, cols: tl.tensor, ACT: tl.constexpr
-) -> tl.tuple:
+def _evaluate(source: tl.tuple, lanes: tl.tuple, rows: tl.tensor, cols: tl.tensor, ACT: tl.constexpr) -> tl.tuple:
     """The result, and its derivatives by the first and the second half of the input."""
-    x, x_stride, up, up_stride, bias = source
-    a = load_tile(x, x_stride, row, col, mask)
+    _, _, row, col = lanes
+    a, b = _load_halves(source, lanes, rows, cols, ACT)
+    bias = source[4]
     if bias is not None:
         a += load_vector(bias, col, cols)[None, :]
     if ACT.gated:
-        b = load_tile(x + cols, x_stride, row, col, mask) if up is None else load_tile(up, up_stride, row, col, mask)
         if bias is not None:
             b += load_vector(bias + cols, col, cols)[None, :]
         if ACT.limit is None:
-            value, slope = _value_and_slope(a, ACT)
+            value, slope = value_and_slope(a, ACT)
             y, by_a, by_b = value * b, slope * b, value
         else:
-            value, slope = _value_and_slope(tl.minimum(a, ACT.limit) + a * 0.0, ACT)
+            value, slope = value_and_slope(tl.minimum(a, ACT.limit) + a * 0.0, ACT)
             linear = tl.minimum(tl.maximum(b, -ACT.limit), ACT.limit) + b * 0.0 + ACT.linear_offset
             y = value * linear
             by_a = slope * linear * tl.where(a <= ACT.limit, 1.0, 0.0)
             by_b = value * tl.where(tl.abs(b) <= ACT.limit, 1.0, 0.0)
     else:
-        y, by_a = _value_and_slope(a, ACT)
+        y, by_a = value_and_slope(a, ACT)
         by_b = by_a
     if bias is not None:  # without one, zeros outside the matrix give zero
-        y = tl.where(mask, y, 0.0)
+        y = tl.where((row < rows)[:, None] & (col < cols)[None, :], y, 0.0)
     return y, by_a, by_b
+
+
+@triton.jit
+def _row_factors(factors: tl.tuple, row: tl.tensor, rows: tl.tensor) -> tl.tuple:
+    """Each row's slot, and the factor in that."""
+    slot = tl.load(factors.slots + row, row < rows, other=0)
+    return slot, tl.load(factors.values + slot, row < rows, other=0.0).to(tl.float32)[:, None]
+
+
+@triton.jit
+def forward_tile(
+    program: tl.tensor, operands: tl.tuple, FORMAT: tl.constexpr, TILE: tl.constexpr, ACT: tl.constexpr
+) -> None:
+    source, factors, rows, cols, sink = operands
+    if not FORMAT.skippable or not scale_is_set(sink):
+        lanes = tile_lanes(tile_corner(program, cols, TILE), FORMAT, TILE)
+        y, _, _ = _evaluate(source, lanes, rows, cols, ACT)
+        if factors is not None:
+            y *= _row_factors(factors, lanes[2], rows)[1]
+        store_tiles((y,), lanes[0], lanes[1], padded(cols, FORMAT.pad), rows, cols, sink, FORMAT)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -120,11 +103,7 @@ def activation_kernel(
     TILE: tl.constexpr,
     ACT: tl.constexpr,
 ) -> None:
-    if FORMAT.skippable and scale_is_set(sink):
-        return
-    first_row, first_col, row, col = locate_tile(cols, FORMAT, TILE)
-    y, _, _ = _evaluate(source, row, col, (row < rows)[:, None] & (col < cols)[None, :], cols, ACT)
-    store_tiles((y,), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT)
+    forward_tile(program_index(FORMAT), (source, None, rows, cols, sink), FORMAT, TILE, ACT)
 
 
 @triton.jit
@@ -136,25 +115,64 @@ def _backward_tile(
     TILE: tl.constexpr,
     ACT: tl.constexpr,
     STRADDLE: tl.constexpr,
+    SUMS_ROWS: tl.constexpr,
 ) -> None:
     """A gated gradient is stored as two tiles, `cols` apart. If scale blocks or padding STRADDLE the seam between the
     halves, programs cover the whole gradient instead, and each column picks its half."""
-    source, dy, dy_stride, rows, cols, sink, side_sink = operands
+    source, factors, dy, dy_stride, rows, cols, sink, side_sink = operands
     first_row, first_col, row, col = tile_lanes(corner, FORMAT, TILE)
     source_col = tl.where(col < cols, col, col - cols) if STRADDLE else col
     mask = (row < rows)[:, None] & (source_col < cols)[None, :]
-    y, by_a, by_b = _evaluate(source, row, source_col, mask, cols, ACT)
-    grad = load_tile(dy, dy_stride, row, source_col, mask)
+    y, by_a, by_b = _evaluate(source, (first_row, first_col, row, source_col), rows, cols, ACT)
     if STRADDLE:
         first_half = (col < cols)[None, :]
+        y = tl.where(first_half, y, 0.0)
+    grad = load_tile(dy, dy_stride, row, source_col, mask)
+    if factors is not None:
+        slot, factor = _row_factors(factors, row, rows)
+        if SUMS_ROWS and factors.partial_sums is not None:
+            sums = factors.partial_sums + (first_col // TILE.cols).to(tl.int64) * factors.count + slot
+            tl.store(sums, tl.sum(grad * y, 1), (row < rows) & (first_col < cols))
+        grad, y = grad * factor, y * factor
+    if STRADDLE:
         dx = tl.where(mask, grad * tl.where(first_half, by_a, by_b), 0.0)
         store_tiles((dx,), first_row, first_col, padded(2 * cols, FORMAT.pad), rows, 2 * cols, sink, FORMAT)
-        y = tl.where(first_half, y, 0.0)
+    elif ACT.interleaved:
+        dx = tl.interleave(grad * by_a, grad * by_b)
+        store_tiles((dx,), first_row, 2 * first_col, padded(2 * cols, FORMAT.pad), rows, 2 * cols, sink, FORMAT)
     elif ACT.gated:
         store_tiles((grad * by_a, grad * by_b), first_row, first_col, cols, rows, 2 * cols, sink, FORMAT)
     else:
         store_tiles((grad * by_a,), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT)
     store_tiles((y,), first_row, first_col, padded(cols, SIDE_FORMAT.pad), rows, cols, side_sink, SIDE_FORMAT)
+
+
+@triton.jit
+def backward_tile(
+    program: tl.tensor,
+    operands: tl.tuple,
+    FORMAT: tl.constexpr,
+    SIDE_FORMAT: tl.constexpr,
+    TILE: tl.constexpr,
+    ACT: tl.constexpr,
+    STRADDLE: tl.constexpr,
+) -> None:
+    """The strips of one tile go to neighbouring programs, so that the second direction reads it from L2."""
+    _, _, _, _, _, cols, sink, _ = operands
+    width = 2 * cols if STRADDLE else cols
+    if TILE.strips == 0:
+        if not FORMAT.skippable or not scale_is_set(sink):
+            CASTS: tl.constexpr = not (FORMAT.measure or SIDE_FORMAT.measure)
+            corner = tile_corner(program, width, TILE)
+            _backward_tile(corner, operands, FORMAT, SIDE_FORMAT, TILE, ACT, STRADDLE, CASTS)
+    else:
+        is_wide, wide, tall = locate_strip(program, width, TILE)
+        if is_wide:
+            _backward_tile(wide, operands, FORMAT.by_rows, SIDE_FORMAT.by_rows, TILE.by_rows, ACT, STRADDLE, True)
+        else:
+            _backward_tile(
+                tall, operands, FORMAT.by_columns, SIDE_FORMAT.by_columns, TILE.by_columns, ACT, STRADDLE, False
+            )
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -172,18 +190,9 @@ def activation_backward_kernel(
     ACT: tl.constexpr,
     STRADDLE: tl.constexpr,
 ) -> None:
-    """The strips of one tile go to neighbouring programs, so that the second direction reads it from L2."""
-    operands, width = (source, dy, dy_stride, rows, cols, sink, side_sink), 2 * cols if STRADDLE else cols
-    if TILE.strips == 0:
-        if not FORMAT.skippable or not scale_is_set(sink):
-            corner = tile_corner(program_index(FORMAT), width, TILE)
-            _backward_tile(corner, operands, FORMAT, SIDE_FORMAT, TILE, ACT, STRADDLE)
-    else:
-        is_wide, wide, tall = locate_strip(width, TILE)
-        if is_wide:
-            _backward_tile(wide, operands, FORMAT.by_rows, SIDE_FORMAT.by_rows, TILE.by_rows, ACT, STRADDLE)
-        else:
-            _backward_tile(tall, operands, FORMAT.by_columns, SIDE_FORMAT.by_columns, TILE.by_columns, ACT, STRADDLE)
+    operands = source, None, dy, dy_stride, rows, cols, sink, side_sink
+    program = program_index(FORMAT.by_rows if TILE.strips else FORMAT)
+    backward_tile(program, operands, FORMAT, SIDE_FORMAT, TILE, ACT, STRADDLE)
 
 
 def _family(act: Activation) -> str:
@@ -191,19 +200,19 @@ def _family(act: Activation) -> str:
 
 
 @plan_cache
-def _forward_plan(act: Activation, request: Request, has_scale: bool, record: bool, device: Capabilities) -> TilePlan:
-    return TilePlan.of(activation_kernel, _family(act), (act,), device, (request, has_scale, record))
+def forward_plan(kernel: Any, act: Activation, device: Capabilities, result: tuple[Request, bool, bool]) -> TilePlan:
+    return TilePlan.of(kernel, _family(act), (act,), device, result)
 
 
 @plan_cache
-def _backward_plan(
-    act: Activation, width: int, device: Capabilities, *results: tuple[Request, bool, bool]
+def backward_plan(
+    kernel: Any, act: Activation, width: int, device: Capabilities, *results: tuple[Request, bool, bool]
 ) -> tuple[TilePlan, bool]:
     request = results[0][0]
     seam = max(request.pad, request.spec.block[1] if request.spec else 1)
-    straddle = act.gated and width % seam != 0
+    straddle = act.gated and not act.interleaved and width % seam != 0
     family = _family(act) + "_backward"
-    return TilePlan.of(activation_backward_kernel, family, (act, straddle), device, *results), straddle
+    return TilePlan.of(kernel, family, (act, straddle), device, *results), straddle
 
 
 def _source(x: Tensor, up: Tensor | None, bias: Tensor | None) -> tuple[Any, ...]:
@@ -221,7 +230,7 @@ def forward(
     scale: Tensor | None,
     amax: Tensor | None,
 ) -> None:
-    plan = _forward_plan(act, request, scale is not None, amax is not None, capabilities(x.device))
+    plan = forward_plan(activation_kernel, act, capabilities(x.device), (request, scale is not None, amax is not None))
     plan.run((_source(x, up, bias),), row_count(x), width, out, scale, amax, x.device)
 
 
@@ -240,9 +249,9 @@ def backward(
 ) -> None:
     device, rows, width = x.device, row_count(x), int(dy.shape[-1])
     results = (request, scale is not None, amax is not None), (rebuild, rebuild_scale is not None, False)
-    plan, straddle = _backward_plan(act, width, capabilities(device), *results)
+    plan, straddle = backward_plan(activation_backward_kernel, act, width, capabilities(device), *results)
     sink = plan.sink(grads.input, rows, 2 * width if act.gated else width, scale, amax, device)
-    side = make_sink(plan.formats[1], plan.measures[1], grads.rebuilt, rows, width, rebuild_scale, None, None, device)
+    side = make_sink(plan.formats[1], plan.measures[1], grads.rebuilt, width, rebuild_scale, None, None, device)
     arguments = (_source(x, up, bias), *strided_rows(dy), rows, width, sink, side)
     plan.launch(rows, 2 * width if straddle else width, device, arguments)
     finish_sums(sink, grads.input)

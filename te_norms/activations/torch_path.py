@@ -47,8 +47,12 @@ def _joined(x: Tensor, up: Tensor | None, bias: Tensor | None) -> Tensor:
     return values if bias is None else values + bias.float()
 
 
+def _halves(act: Activation, values: Tensor) -> tuple[Tensor, ...]:
+    return (values[:, ::2], values[:, 1::2]) if act.interleaved else values.chunk(2, 1)
+
+
 def _clamped_halves(act: Activation, values: Tensor) -> tuple[Tensor, Tensor]:
-    a, b = values.chunk(2, 1)
+    a, b = _halves(act, values)
     if act.limit is None:
         return a, b
     return a.clamp_max(act.limit) + a * 0, b.clamp(-act.limit, act.limit) + b * 0 + act.linear_offset
@@ -69,6 +73,6 @@ def backward(act: Activation, dy: Tensor, x: Tensor, up: Tensor | None, bias: Te
     a, b = _clamped_halves(act, values)
     da, db = dy * b * _slope(act, a), dy * _value(act, a)
     if act.limit is not None:
-        raw_a, raw_b = values.chunk(2, 1)
+        raw_a, raw_b = _halves(act, values)
         da, db = da * (raw_a <= act.limit), db * (raw_b.abs() <= act.limit)
-    return torch.cat((da, db), 1)
+    return torch.stack((da, db), 2 if act.interleaved else 1).flatten(1)

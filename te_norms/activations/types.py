@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from te_norms.quantization.outputs import Outputs, Request
+from te_norms.quantization.outputs import Outputs, Request, Requested
 from te_norms.runtime.checks import check_choice
 from te_norms.runtime.options import encodable
 
@@ -18,11 +18,18 @@ class Activation(NamedTuple):
     alpha: float = 1.0  # "swish" is x * sigmoid(alpha * x)
     limit: float | None = None  # clamps `a` from above and `b` on both sides
     linear_offset: float = 0.0  # added to `b` after the clamp
+    interleaved: bool = False  # `a` is in the even columns, and `b` in the odd ones
 
 
 class ActivationGradients(NamedTuple):
     input: Outputs
     rebuilt: Outputs  # the forward's result again
+
+
+class GroupedGradients(NamedTuple):
+    input: Outputs
+    rebuilt: Outputs
+    factors: Requested
 
 
 NO_REBUILD = Request(torch.float32)  # asks backward for nothing of the forward's result

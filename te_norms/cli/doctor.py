@@ -54,7 +54,7 @@ def _gemm_route(device: torch.device, able: Capabilities) -> str:
     from te_norms.runtime.compiler import launch_obstacle
 
     variant = Variant((E4M3, E4M3, torch.bfloat16), (TENSOR, TENSOR), bias=False, fast_accumulation=True)
-    if isinstance(cause := launch_obstacle(device) or hopper.build(variant, device, check=True), str):
+    if isinstance(cause := launch_obstacle(device) or hopper.build(variant, device, check=hopper.disagreement), str):
         return f"cuBLASLt, because our kernel cannot be used: {cause}"
     return "our kernel (checked just now) and cuBLASLt, chosen by size"
 

@@ -1,24 +1,26 @@
 """Compiles the Hopper GEMM for a variant, and launches it from addresses."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from te_norms.gemm import cublas
-from te_norms.gemm.problem import Problem, Variant
+from te_norms.gemm.problem import GroupedProblem, Problem, Variant
+from te_norms.quantization.groups import SLAB, TILE_ROWS, most_units
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, ROW, TENSOR
 from te_norms.runtime import driver
 from te_norms.runtime.building import built
 from te_norms.runtime.device import capabilities, current_stream
 from te_norms.runtime.ops import lazy_module
-from te_norms.runtime.shapes import ceil_div
+from te_norms.runtime.shapes import ceil_div, round_up
 from te_norms.runtime.slow_paths import summary, warn_once
 
 _compiler, _gluon = lazy_module("te_norms.runtime.compiler"), lazy_module("te_norms.runtime.gluon")
 _kernel = lazy_module("te_norms.gemm.hopper_kernel")
 
-ROWS, COLS, STEP, HALF = 256, 128, 128, 64  # a tile; the depth of one stage; the rows of one tensor-core product
+ROWS, COLS, STEP, HALF = TILE_ROWS, 128, 128, 64  # a tile; the depth of a stage; the rows of a tensor-core product
 SCALINGS = {
     (TENSOR, TENSOR): "tensor",
     (ROW, ROW): "row",
@@ -33,6 +35,7 @@ class Mode(NamedTuple):
     scaling: str
     fast_accumulation: bool
     bias: bool
+    grouping: str
 
 
 class _Copied(NamedTuple):
@@ -45,30 +48,56 @@ class _Copied(NamedTuple):
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return *self.shape[1:], 1
+        return *self.shape[-1:] * (len(self.shape) - 1), 1
 
 
-def tile_count(problem: Problem) -> int:
-    return ceil_div(problem.rows, ROWS) * ceil_div(problem.cols, COLS)
+def windows(rows: int, cols: int) -> tuple[int, int, int]:
+    """The shape under which a grouped result is stored: window `i` is the 64 rows that end before row `i`.
+
+    A box that starts `n` rows before the end of a window is cut off there, so a store can stop at any row.
+    """
+    return rows + 1, HALF, cols
 
 
-def _copied(problem: Problem) -> list[_Copied | None]:
+def tile_count(problem: Problem | GroupedProblem) -> int:
+    """With groups, the most that there can be."""
+    down = ceil_div(problem.rows, ROWS)
+    if isinstance(problem, GroupedProblem):
+        by_rows = problem.variant.grouping == "rows"
+        down = most_units(problem.rows, problem.groups, ROWS) if by_rows else down * problem.groups
+    return down * ceil_div(problem.cols, COLS)
+
+
+def _copied(problem: Problem | GroupedProblem) -> list[_Copied | None]:
     """a, b and the result; then the scales of a and of b, if they are 1x128."""
-    rows, cols, depth, ((a_dtype, b_dtype, out_dtype), (a_block, b_block), *_) = problem
+    rows, cols, depth, ((a_dtype, b_dtype, out_dtype), (a_block, b_block), _, _, grouping) = problem[:4]
     staged_bytes = 128 if a_block == BLOCK_1D else 256  # of each result row: all the shared memory that the ring leaves
+    out = _Copied(out_dtype, (rows, cols), (HALF, staged_bytes // out_dtype.itemsize), 128)
+    if isinstance(problem, GroupedProblem):
+        by_rows, slabs = grouping == "rows", problem.slabs
+        out = out._replace(shape=windows(rows if by_rows else rows * problem.groups, cols), box=(1, *out.box))
+        rows = slabs * (SLAB if by_rows else round_up(rows, SLAB))
+        cols = round_up(cols, SLAB) * (problem.groups if by_rows else slabs)
+    a_piece = SLAB if grouping == "rows" else ROWS
     return [
         _Copied(a_dtype, (rows, depth), (ROWS, STEP), 128),
         _Copied(b_dtype, (cols, depth), (COLS, STEP), 128),
-        _Copied(out_dtype, (rows, cols), (HALF, staged_bytes // out_dtype.itemsize), 128),
-        _Copied(torch.float32, (rows * (depth // STEP),), (ROWS,), 0) if a_block == BLOCK_1D else None,
+        out,
+        _Copied(torch.float32, (rows * (depth // STEP),), (a_piece,), 0) if a_block == BLOCK_1D else None,
         _Copied(torch.float32, (cols * (depth // STEP),), (COLS,), 0) if b_block == BLOCK_1D else None,
     ]
 
 
+def example_problem(variant: Variant) -> Problem | GroupedProblem:
+    if variant.grouping == "none":
+        return Problem(*_CHECK_SIZES, variant)
+    return GroupedProblem(*_CHECK_SIZES, variant, 2, 6)
+
+
 def parameter_codes(variant: Variant) -> list[str]:
-    """Each descriptor is a tensor map, its sizes and its strides. Four pointers and the three sizes follow."""
-    ranks = [len(each.shape) for each in _copied(Problem(*_CHECK_SIZES, variant)) if each is not None]
-    return [*(code for rank in ranks for code in (driver.TENSOR_MAP, *"i" * rank, *"q" * rank)), *"QQQQiii"]
+    """Each descriptor is a tensor map, its sizes and its strides. Four pointers, three sizes and a table follow."""
+    ranks = [len(each.shape) for each in _copied(example_problem(variant)) if each is not None]
+    return [*(code for rank in ranks for code in (driver.TENSOR_MAP, *"i" * rank, *"q" * rank)), *"QQQQiiiQ"]
 
 
 def compile_for(variant: Variant) -> Any:
@@ -79,10 +108,13 @@ def compile_for(variant: Variant) -> Any:
         sizes = map(list, (copied.shape, copied.strides, copied.box))
         return gluon.TensorDescriptor(compiler.pointer_to(copied.dtype, True), *sizes, layout)
 
-    descriptors = [each and example(each) for each in _copied(Problem(*_CHECK_SIZES, variant))]
-    pointed_at = torch.float32, torch.float32, variant.dtypes[2], torch.int32
-    mode = compiler.Record(Mode(SCALINGS[variant.blocks], variant.fast_accumulation, variant.bias))
-    examples = [*descriptors, *(compiler.pointer_to(dtype, True) for dtype in pointed_at), *_CHECK_SIZES, mode]
+    descriptors = [each and example(each) for each in _copied(example_problem(variant))]
+    pointed_at = torch.float32, torch.float32, variant.dtypes[2], torch.int32, torch.int32
+    *pointers, table = (compiler.pointer_to(dtype, True) for dtype in pointed_at)
+    # Triton assumes that 16 divides a size if it divides the example. A count of rows or of groups can be any.
+    sizes = _CHECK_SIZES if variant.grouping == "none" else (17, 16, 17)
+    mode = compiler.Record(Mode(SCALINGS[variant.blocks], variant.fast_accumulation, variant.bias, variant.grouping))
+    examples = [*descriptors, *pointers, *sizes, table, mode]
     return compiler.compile_kernel(_kernel().hopper_gemm_kernel, examples, {"num_warps": 4, "maxnreg": _REGISTERS})
 
 
@@ -98,16 +130,29 @@ def _descriptor(copied: _Copied) -> tuple[Any, ...]:
     return encoded, *copied.shape, *copied.strides
 
 
+def _sizes(problem: Problem | GroupedProblem) -> tuple[int, ...]:
+    """As the kernel's `Schedule` takes them."""
+    if not isinstance(problem, GroupedProblem):
+        return problem[:3]
+    if problem.variant.grouping == "rows":
+        return most_units(problem.rows, problem.groups, ROWS), problem.cols, problem.depth
+    return problem.rows, problem.cols, problem.groups
+
+
 class Gemm:
     """With `counted`, programs take their next tile from a counter, so that none waits for one that started late."""
 
-    __slots__ = ("_descriptors", "_kernel", "_programs", "_sizes", "counter_bytes")
+    __slots__ = ("_before_out", "_descriptors", "_kernel", "_programs", "_sizes", "counter_bytes")
     workspace_bytes = 0
 
-    def __init__(self, problem: Problem, kernel: driver.Function, multiprocessors: int, counted: bool) -> None:
-        self.counter_bytes, self._kernel, self._sizes = 4 * counted, kernel, problem[:3]
+    def __init__(
+        self, problem: Problem | GroupedProblem, kernel: driver.Function, multiprocessors: int, counted: bool
+    ) -> None:
+        self.counter_bytes, self._kernel, self._sizes = 4 * counted, kernel, _sizes(problem)
         self._programs = min(multiprocessors, tile_count(problem))
         self._descriptors = [() if each is None else _descriptor(each) for each in _copied(problem)]
+        window_bytes = HALF * problem.cols * problem.variant.dtypes[2].itemsize
+        self._before_out = window_bytes if isinstance(problem, GroupedProblem) else 0  # the first window has no rows
 
     def launch(
         self,
@@ -120,12 +165,13 @@ class Gemm:
         out: int,
         _workspace: int,
         counter: int,
+        table: int = 0,
     ) -> None:
         of_a, of_b, of_out, of_a_strips, of_b_strips = self._descriptors
         strips = (of_a_strips and (a_scale, *of_a_strips)) + (of_b_strips and (b_scale, *of_b_strips))
         self._kernel.launch(
-            stream, self._programs, a, *of_a, b, *of_b, out, *of_out, *strips,
-            a_scale, b_scale, bias, counter if self.counter_bytes else 0, *self._sizes,
+            stream, self._programs, a, *of_a, b, *of_b, out - self._before_out, *of_out, *strips,
+            a_scale, b_scale, bias, counter if self.counter_bytes else 0, *self._sizes, table,
         )  # fmt: skip
 
 
@@ -151,29 +197,34 @@ def disagreement(variant: Variant, kernel: driver.Function, device: torch.device
     return None if agree else "its result differs from cuBLASLt's"
 
 
-def build(variant: Variant, device: torch.device, check: bool) -> driver.Function | str:
+Check = Callable[[Variant, driver.Function, torch.device], str | None]
+
+
+def build(variant: Variant, device: torch.device, check: Check | None) -> driver.Function | str:
     """The kernel, or why it cannot be used."""
     try:
         kernel = _compiler().load(compile_for(variant), parameter_codes(variant))
         driver.check_tensor_maps()
-        return (check and disagreement(variant, kernel, device)) or kernel
+        return (check and check(variant, kernel, device)) or kernel
     except Exception as error:
         return summary(error)
 
 
-def _slower_because(cause: str) -> str:
-    return f"FP8 GEMMs go to cuBLASLt, which is slower for some, as the Hopper kernel cannot be used: {cause}"
+def _slower_because(variant: Variant, cause: str) -> str:
+    instead = "go to cuBLASLt, which is slower for some" if variant.grouping == "none" else "run group by group"
+    return f"FP8 GEMMs {instead}, as the Hopper kernel cannot be used: {cause}"
 
 
-def _build_or_warning(variant: Variant, device: torch.device) -> driver.Function | str:
-    result = build(variant, device, not _compiler().IS_TESTED_RELEASE)
-    return _slower_because(result) if isinstance(result, str) else result
+def _build_or_warning(variant: Variant, device: torch.device, check: Check) -> driver.Function | str:
+    result = build(variant, device, None if _compiler().IS_TESTED_RELEASE else check)
+    return _slower_because(variant, result) if isinstance(result, str) else result
 
 
-def kernel_for(variant: Variant, device: torch.device) -> driver.Function | None:
+def kernel_for(variant: Variant, device: torch.device, check: Check = disagreement) -> driver.Function | None:
+    """On a release of Triton that is not tested, it must pass `check` first."""
     if variant.blocks not in SCALINGS or not capabilities(device).kernels:
         return None
     if (obstacle := _compiler().launch_obstacle(device)) is not None:
-        warn_once(_slower_because(obstacle))
+        warn_once(_slower_because(variant, obstacle))
         return None
-    return built((variant, device), device, _build_or_warning, variant, device)
+    return built((variant, device), device, _build_or_warning, variant, device, check)

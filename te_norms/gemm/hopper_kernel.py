@@ -6,15 +6,30 @@ half's product to its fp32 totals, the tensor cores work for the other.
 
 `MODE.scaling` is "tensor" or "row", whose scales are applied at the end; or "squares" or "strips", where `a` has 1x128
 scales and `b` has 128x128 or 1x128 ones. 1x128 scales travel through the ring with their data.
+`MODE.grouping` only changes `hopper_schedule`, and cuts each store off at its group's last row.
 """
 
 from typing import NamedTuple
 
 from te_norms.gemm import hopper as host
-from te_norms.gemm.hopper_schedule import COLS, ROWS, Schedule, corner_of, first_tile, has_tile, tile_after
+from te_norms.gemm.hopper_schedule import (
+    COLS,
+    ROWS,
+    STEP,
+    Schedule,
+    Tile,
+    data_corners,
+    first_tile,
+    has_tile,
+    line_starts,
+    steps_of,
+    strip_starts,
+    tile_after,
+    tile_at,
+)
 from te_norms.runtime.gluon import gl, hopper, jit, mbarrier, tma, tma_load, tma_store
 
-STEP, HALF = gl.constexpr(host.STEP), gl.constexpr(host.HALF)
+HALF = gl.constexpr(host.HALF)
 STAGES = gl.constexpr(4)
 HALF_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 DOWN, ACROSS = gl.constexpr(gl.SliceLayout(1, HALF_LAYOUT.value)), gl.constexpr(gl.SliceLayout(0, HALF_LAYOUT.value))
@@ -77,23 +92,27 @@ def _copy_in(sources: Operands, ring: Ring, schedule: Schedule, MODE: gl.constex
     A_STRIPS: gl.constexpr = MODE.scaling == "squares" or MODE.scaling == "strips"
     B_STRIPS: gl.constexpr = MODE.scaling == "strips"
     STAGE_BYTES: gl.constexpr = ROWS * (STEP + 4 * A_STRIPS) + COLS * (STEP + 4 * B_STRIPS)
-    tile, at = first_tile(), Cursor(gl.to_tensor(0), gl.to_tensor(1))
-    while has_tile(schedule, tile):
-        _announce(ring, at, tile)
-        row, col = corner_of(schedule, tile)
-        for step in range(gl.cdiv(schedule.depth, STEP)):
+    PIECES: gl.constexpr = ring.buffers.a_strips.shape[0] // STAGES  # by rows, each slab has scales of its own
+    number, at = first_tile(), Cursor(gl.to_tensor(0), gl.to_tensor(1))
+    while has_tile(schedule, number, MODE):
+        tile = tile_at(schedule, number, MODE)
+        _announce(ring, at, number)
+        for step in range(steps_of(tile, MODE)):
             full = ring.full.index(at.stage)
             mbarrier.wait(ring.empty.index(at.stage), at.phase)
             mbarrier.expect(full, STAGE_BYTES)
-            tma_load(sources.a, (row, step * STEP), full, ring.buffers.a.index(at.stage))
-            tma_load(sources.b, (col, step * STEP), full, ring.buffers.b.index(at.stage))
-            if A_STRIPS:
-                tma_load(sources.a_strips, (step * schedule.rows + row,), full, ring.buffers.a_strips.index(at.stage))
+            a_corner, b_corner = data_corners(schedule, tile, step, MODE)
+            tma_load(sources.a, a_corner, full, ring.buffers.a.index(at.stage))
+            tma_load(sources.b, b_corner, full, ring.buffers.b.index(at.stage))
+            a_start, b_start = strip_starts(schedule, tile, step, MODE)
+            for piece in gl.static_range(PIECES if A_STRIPS else 0):
+                buffer = ring.buffers.a_strips.index(at.stage * PIECES + piece)
+                tma_load(sources.a_strips, (a_start + piece * schedule.depth,), full, buffer)
             if B_STRIPS:
-                tma_load(sources.b_strips, (step * schedule.cols + col,), full, ring.buffers.b_strips.index(at.stage))
+                tma_load(sources.b_strips, (b_start,), full, ring.buffers.b_strips.index(at.stage))
             at = _advance(at)
-        tile = tile_after(schedule, tile)
-    _announce(ring, at, tile)
+        number = tile_after(schedule, number)
+    _announce(ring, at, number)
     mbarrier.arrive(ring.full.index(at.stage))
 
 
@@ -129,11 +148,17 @@ def _add_scaled(total: gl.tensor, product: gl.tensor, scales: gl.tuple) -> gl.te
 
 
 @jit
+def _a_strip(ring: Ring, at: Cursor, ROW: gl.constexpr) -> gl.tensor:
+    PIECE: gl.constexpr = ring.buffers.a_strips.shape[1]
+    return ring.buffers.a_strips.index(at.stage * (ROWS // PIECE) + ROW // PIECE).slice(ROW % PIECE, HALF).load(DOWN)
+
+
+@jit
 def _half_scales(ring: Ring, at: Cursor, b_scale: gl.tensor, MODE: gl.constexpr, ROW: gl.constexpr) -> gl.tuple:
     if MODE.scaling == "squares":
-        scales = ((ring.buffers.a_strips.index(at.stage).slice(ROW, HALF).load(DOWN) * b_scale)[:, None],)
+        scales = ((_a_strip(ring, at, ROW) * b_scale)[:, None],)
     elif MODE.scaling == "strips":
-        scales = b_scale[None, :], ring.buffers.a_strips.index(at.stage).slice(ROW, HALF).load(DOWN)[:, None]
+        scales = b_scale[None, :], _a_strip(ring, at, ROW)[:, None]
     else:
         scales = ()
     return scales
@@ -168,65 +193,100 @@ def _sum_in_fp32(
 
 
 @jit
-def _copy_out(epilogue: Epilogue, values: gl.tensor, row: gl.tensor, col: gl.tensor) -> None:
+def _copy_out(epilogue: Epilogue, values: gl.tensor, corner: gl.tuple, col: gl.tensor) -> None:
     WIDTH: gl.constexpr = values.shape[1]
-    if WIDTH > epilogue.buffer.shape[1]:
+    BOX: gl.constexpr = epilogue.buffer.shape[len(corner)]
+    if WIDTH > BOX:
         left, right = gl.split(gl.permute(gl.reshape(values, (HALF, 2, WIDTH // 2)), (0, 2, 1)))
-        _copy_out(epilogue, left, row, col)
-        _copy_out(epilogue, right, row, col + WIDTH // 2)
+        _copy_out(epilogue, left, corner, col)
+        _copy_out(epilogue, right, corner, col + WIDTH // 2)
     else:
         values = values.to(epilogue.out.dtype)
         tma.store_wait(0)
-        epilogue.buffer.store(values)
+        (epilogue.buffer if len(corner) == 1 else epilogue.buffer.reshape((HALF, BOX))).store(values)
         hopper.fence_async_shared()
-        tma_store(epilogue.out, (row, col), epilogue.buffer)
+        tma_store(epilogue.out, corner + (col,), epilogue.buffer)
 
 
 @jit
-def _load_line(pointer: gl.tensor, first: gl.tensor, size: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
-    index = first + gl.arange(0, HALF if LAYOUT == DOWN else COLS, LAYOUT)
+def _corner_of_half(tile: Tile, MODE: gl.constexpr, ROW: gl.constexpr) -> gl.tuple:
+    """With groups, the result is described as windows of 64 rows, one ending at each row: see `hopper.windows`."""
+    if MODE.grouping == "none":
+        return (tile.row + ROW,)
+    else:
+        rows = gl.minimum(gl.maximum(tile.height - ROW, 0), HALF)
+        return tile.row + ROW + rows, HALF - rows
+
+
+@jit
+def _load_line(pointer: gl.tensor, size: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    index = gl.arange(0, HALF if LAYOUT == DOWN else COLS, LAYOUT)
     return gl.load(pointer + index, index < size, other=0.0)
 
 
 @jit
-def _multiply(epilogue: Epilogue, ring: Ring, schedule: Schedule, MODE: gl.constexpr, ROW: gl.constexpr) -> None:
-    """One warpgroup's 128 rows of each tile, from `ROW` on."""
-    steps = gl.cdiv(schedule.depth, STEP)
+def _multiply_tile(
+    epilogue: Epilogue, ring: Ring, at: Cursor, schedule: Schedule, tile: Tile, MODE: gl.constexpr, ROW: gl.constexpr
+) -> Cursor:
+    steps, has_scales = steps_of(tile, MODE), tile.steps > 0  # no cast has written those of a group without rows
     if MODE.scaling == "tensor":
-        scale = gl.load(epilogue.a_scale) * gl.load(epilogue.b_scale)
-    at = Cursor(gl.to_tensor(0), gl.to_tensor(0))
-    tile = _announced(ring, at)
-    while has_tile(schedule, tile):
-        row, col = corner_of(schedule, tile)
+        scale = gl.where(has_scales, gl.load(epilogue.a_scale + tile.group) * gl.load(epilogue.b_scale + tile.group), 0)
+    if MODE.bias:
+        added = _load_line(epilogue.bias + tile.group * schedule.cols + tile.col, schedule.cols - tile.col, ACROSS)
+    if MODE.fast_accumulation:
+        upper, lower, at = _sum_in_tensor_cores(ring, at, steps, ROW)
+    else:
+        squares = epilogue.b_scale + tile.b_row // COLS * (gl.cdiv(steps, 4) * 4)
+        upper, lower, at = _sum_in_fp32(ring, at, steps, squares, MODE, ROW)
+    if MODE.scaling == "row":
+        a_start, b_start = line_starts(schedule, tile, MODE)
+        height, width = gl.where(has_scales, tile.height, 0), gl.where(has_scales, schedule.cols - tile.col, 0)
+        across = _load_line(epilogue.b_scale + b_start, width, ACROSS)[None, :]
+        upper = upper * _load_line(epilogue.a_scale + a_start + ROW, height - ROW, DOWN)[:, None] * across
+        lower = lower * _load_line(epilogue.a_scale + a_start + ROW + HALF, height - ROW - HALF, DOWN)[:, None] * across
+    for half in gl.static_range(2):
+        values = lower if half else upper
+        if MODE.scaling == "tensor":
+            values *= scale
         if MODE.bias:
-            added = _load_line(epilogue.bias, col, schedule.cols, ACROSS)
-        if MODE.fast_accumulation:
-            upper, lower, at = _sum_in_tensor_cores(ring, at, steps, ROW)
+            values += added.to(gl.float32)[None, :]
+        _copy_out(epilogue, values, _corner_of_half(tile, MODE, ROW + half * HALF), tile.col)
+    return at
+
+
+@jit
+def _pass_tile(ring: Ring, at: Cursor, steps: gl.tensor) -> Cursor:
+    for _ in range(steps):
+        mbarrier.wait(ring.full.index(at.stage), at.phase)
+        mbarrier.arrive(ring.empty.index(at.stage))
+        at = _advance(at)
+    return at
+
+
+@jit
+def _multiply(epilogue: Epilogue, ring: Ring, schedule: Schedule, MODE: gl.constexpr, ROW: gl.constexpr) -> None:
+    """One warpgroup's 128 rows of each tile, from `ROW` on. A group may end before them."""
+    at = Cursor(gl.to_tensor(0), gl.to_tensor(0))
+    number = _announced(ring, at)
+    while has_tile(schedule, number, MODE):
+        tile = tile_at(schedule, number, MODE)
+        if MODE.grouping == "none" or ROW == 0 or tile.height > ROW:
+            at = _multiply_tile(epilogue, ring, at, schedule, tile, MODE, ROW)
         else:
-            squares = epilogue.b_scale + col // COLS * (gl.cdiv(steps, 4) * 4)
-            upper, lower, at = _sum_in_fp32(ring, at, steps, squares, MODE, ROW)
-        if MODE.scaling == "row":
-            across = _load_line(epilogue.b_scale, col, schedule.cols, ACROSS)[None, :]
-            upper = upper * _load_line(epilogue.a_scale, row + ROW, schedule.rows, DOWN)[:, None] * across
-            lower = lower * _load_line(epilogue.a_scale, row + ROW + HALF, schedule.rows, DOWN)[:, None] * across
-        for half in gl.static_range(2):
-            values = lower if half else upper
-            if MODE.scaling == "tensor":
-                values *= scale
-            if MODE.bias:
-                values += added.to(gl.float32)[None, :]
-            _copy_out(epilogue, values, row + ROW + half * HALF, col)
-        tile = _announced(ring, at)
+            at = _pass_tile(ring, at, steps_of(tile, MODE))
+        number = _announced(ring, at)
     tma.store_wait(0)
 
 
 @jit
-def _buffers_for(source: tma.tensor_descriptor) -> gl.tensor:
+def _buffers_for(source: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.tensor:
     SHAPE: gl.constexpr = source.block_type.shape
     if len(SHAPE) == 1:
-        return gl.allocate_shared_memory(source.dtype, (STAGES, SHAPE[0]), source.layout)
+        return gl.allocate_shared_memory(source.dtype, (COUNT, SHAPE[0]), source.layout)
+    elif len(SHAPE) == 2:
+        return gl.allocate_shared_memory(source.dtype, (COUNT, SHAPE[0], SHAPE[1]), source.layout)
     else:
-        return gl.allocate_shared_memory(source.dtype, (STAGES, SHAPE[0], SHAPE[1]), source.layout)
+        return gl.allocate_shared_memory(source.dtype, (COUNT, SHAPE[0], SHAPE[1], SHAPE[2]), source.layout)
 
 
 @jit
@@ -243,18 +303,19 @@ def hopper_gemm_kernel(
     rows: gl.tensor,
     cols: gl.tensor,
     depth: gl.tensor,
+    table: gl.tensor,
     MODE: gl.constexpr,
 ) -> None:
-    """All three sizes are multiples of 16."""
+    """The sizes of a matrix are multiples of 16."""
     sources = Operands(a, b, a if a_strips is None else a_strips, b if b_strips is None else b_strips)
-    a_buffers, b_buffers = _buffers_for(a), _buffers_for(b)
+    a_buffers, b_buffers = _buffers_for(a, STAGES), _buffers_for(b, STAGES)
     buffers = Operands(
         a_buffers,
         b_buffers,
-        a_buffers if a_strips is None else _buffers_for(a_strips),
-        b_buffers if b_strips is None else _buffers_for(b_strips),
+        a_buffers if a_strips is None else _buffers_for(a_strips, STAGES * ROWS // a_strips.block_type.shape[0]),
+        b_buffers if b_strips is None else _buffers_for(b_strips, STAGES),
     )
-    staging = gl.allocate_shared_memory(out.dtype, (2, HALF, out.block_type.shape[1]), out.layout)
+    staging = _buffers_for(out, 2)
     ring = Ring(
         buffers,
         gl.allocate_shared_memory(gl.int32, (STAGES, 1), gl.SwizzledSharedLayout(1, 1, 1, [0])),
@@ -266,7 +327,7 @@ def hopper_gemm_kernel(
         mbarrier.init(ring.empty.index(stage), 2)
     hopper.fence_async_shared()
 
-    schedule = Schedule(rows, cols, depth, counter)
+    schedule = Schedule(rows, cols, depth, counter, table)
     gl.warp_specialize(
         [
             (_multiply, (Epilogue(out, staging.index(0), a_scale, b_scale, bias), ring, schedule, MODE, 0)),

@@ -119,7 +119,7 @@ def _on_hopper(route: str, a: Operand, b: Operand, bias: Tensor | None, dtype: t
     return direct.matmul(problem, *map(with_own_memory, tensors))
 
 
-def _is_direct(device: torch.device) -> bool:
+def is_direct(device: torch.device) -> bool:
     return capabilities(device).block_gemm and device.type == "cuda" and cublas.library() is not None
 
 
@@ -135,8 +135,8 @@ def _on_fp8_units(product: Product, a: Operand, b: Operand, bias: Tensor | None)
         route, a, b = "row", _fold(a), _fold(b)
     pad = 128 if route == "mx" else padding_for(a.spec)
     depth = round_up(derived(min, a.data.shape[1], b.data.shape[1]), pad)  # past the shorter one's end is only padding
-    is_direct = _is_direct(a.data.device)
-    if not is_direct and BLOCK_2D in (a.spec.block, b.spec.block) and a.spec.dtype != b.spec.dtype:
+    on_hopper = is_direct(a.data.device)
+    if not on_hopper and BLOCK_2D in (a.spec.block, b.spec.block) and a.spec.dtype != b.spec.dtype:
         depth = round_up(depth, _SQUARES_DEPTH)
     a, b = _aligned(a, depth, pad), _aligned(b, depth, pad)
     if route == "row" and not capabilities(a.data.device).block_gemm:
@@ -149,7 +149,7 @@ def _on_fp8_units(product: Product, a: Operand, b: Operand, bias: Tensor | None)
         if not (bias.shape == (cols,) and bias.dtype == wanted and bias.is_contiguous() and _is_aligned(bias)):
             bias = from_torch((cols,), wanted, _padded_bias, bias, cols, wanted)
     arguments = route, a, b, bias if fuses_bias else None, dtype, fast
-    out = _on_hopper(*arguments) if is_direct else from_torch(shape, dtype, _torch_gemm(route, b.spec), *arguments)
+    out = _on_hopper(*arguments) if on_hopper else from_torch(shape, dtype, _torch_gemm(route, b.spec), *arguments)
     out = out if dtype == product.out_dtype else out.to(product.out_dtype)
     return out if bias is None or fuses_bias else from_torch(shape, out.dtype, Tensor.add_, out, bias)
 
@@ -205,7 +205,7 @@ def fp8_matmul(
     if a.numel() == 0 or b.numel() == 0:
         out = a.new_zeros((rows, cols), dtype=product.out_dtype)
         return out if bias is None else out.add_(bias)
-    if product.route != "decoded" and (HAS_SCALED_MM or _is_direct(a.device)):
+    if product.route != "decoded" and (HAS_SCALED_MM or is_direct(a.device)):
         out = _on_fp8_units(product, left, right, bias)
     else:
         if product.route != "decoded":

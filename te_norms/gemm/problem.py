@@ -12,6 +12,7 @@ class Variant(NamedTuple):
     blocks: tuple[tuple[int, int], tuple[int, int]]  # the elements of a, and of b, that share a scale
     bias: bool
     fast_accumulation: bool
+    grouping: str = "none"  # or "rows" or "depth", as `hopper_schedule` describes them
 
 
 class Problem(NamedTuple):
@@ -21,3 +22,14 @@ class Problem(NamedTuple):
     cols: int
     depth: int
     variant: Variant
+
+
+class GroupedProblem(NamedTuple):
+    """A `Problem` for each group, whose operands are stacks as `quantization.stacks` allocates them."""
+
+    rows: int  # by rows, those of all groups
+    cols: int
+    depth: int  # by depth, that of one slab
+    variant: Variant
+    groups: int
+    slabs: int

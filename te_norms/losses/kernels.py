@@ -150,7 +150,7 @@ def logit_gradient_kernel(
     if TILE.strips == 0:
         _gradient_tile(tile_corner(tl.program_id(0), cols, TILE), operands, FORMAT, SIDE_FORMAT, TILE)
     else:
-        is_wide, wide, tall = locate_strip(cols, TILE)
+        is_wide, wide, tall = locate_strip(tl.program_id(0), cols, TILE)
         if is_wide:
             _gradient_tile(wide, operands, FORMAT.by_rows, SIDE_FORMAT.by_rows, TILE.by_rows)
         else:
@@ -199,7 +199,7 @@ def gradient(
     device, rows, cols = logits.device, row_count(logits), logits.shape[-1]
     plan = _gradient_plan(request, group.request, scale is not None, capabilities(device))
     sink = plan.sink(out, rows, cols, scale, None, device)
-    side = make_sink(plan.formats[1], False, group.out, group.rows, cols, scale, None, None, device)
+    side = make_sink(plan.formats[1], False, group.out, cols, scale, None, None, device)
     inputs = *_rows(logits), tuple(map(packed, vectors)), _terms(loss, cols)
     plan.launch(rows, cols, device, (*inputs, group.first_row // CHUNK_ALIGNMENT, group.rows, rows, cols, sink, side))
     finish_sums(sink, out)

@@ -93,7 +93,7 @@ class RowPlan:
         amax: Tensor | None,
         device: torch.device,
     ) -> None:
-        sink = make_sink(self.full, self.measures, out, rows, self.width, scale, amax, None, device)
+        sink = make_sink(self.full, self.measures, out, self.width, scale, amax, None, device)
         padded_rows = round_up(rows, self.full.pad)
         for launch, tile_rows in self.launches:
             launch(ceil_div(padded_rows, tile_rows), device, (*row_inputs, rows, sink))

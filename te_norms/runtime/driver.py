@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 import re
 import struct
 import threading
@@ -107,7 +106,7 @@ def _driver_version() -> int:
 
 def _encode_map(dtype: torch.dtype, shape: Sequence[int], box: Sequence[int], swizzle_bytes: int, address: int) -> Any:
     rank, words = len(shape), (c_uint64 * 16).from_buffer(_aligned_memory(128))
-    sizes, strides = (c_uint64 * rank)(*shape[::-1]), (c_uint64 * 1)(shape[-1] * dtype.itemsize)
+    sizes, strides = (c_uint64 * rank)(*shape[::-1]), (c_uint64 * rank)(*[shape[-1] * dtype.itemsize] * rank)
     boxes, steps = (c_uint32 * rank)(*box[::-1]), (c_uint32 * rank)(*[1] * rank)
     geometry = sizes, strides, boxes, steps, 0, _SWIZZLES[swizzle_bytes], _L2_PROMOTION_128, 0
     _call("cuTensorMapEncodeTiled", words, _ELEMENT_TYPES.get(dtype, 0), rank, c_void_p(address), *geometry)
@@ -115,10 +114,14 @@ def _encode_map(dtype: torch.dtype, shape: Sequence[int], box: Sequence[int], sw
 
 
 def tensor_map(dtype: torch.dtype, shape: Sequence[int], box: Sequence[int], swizzle_bytes: int) -> bytes:
-    """How the bulk copy engine moves boxes of a packed vector or matrix. A launch puts the address in front of it."""
+    """How the bulk copy engine moves boxes of a packed vector or matrix. A launch puts the address in front of it.
+
+    Every dimension but the last steps by one row.
+    """
     ensure_context()
     words = _encode_map(dtype, shape, box, swizzle_bytes, _ANY_ADDRESSES[0])
-    if math.prod(shape) * dtype.itemsize <= _SMALL_TENSOR_BYTES and _driver_version() <= _LAST_FAULTY_DRIVER:
+    rows = 1 + sum(size - 1 for size in shape[:-1])
+    if rows * shape[-1] * dtype.itemsize <= _SMALL_TENSOR_BYTES and _driver_version() <= _LAST_FAULTY_DRIVER:
         words[1] &= ~_FAULTY_BIT
     return bytes(words)[8:]
 

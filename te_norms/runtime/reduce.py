@@ -13,14 +13,14 @@ from te_norms.runtime.steps import submit
 _TILE_ROWS, _TILE_COLS = 256, 16
 
 
-class _Sum(NamedTuple):
+class Sum(NamedTuple):
     partials: Tensor
     totals: tuple[Tensor, ...]
     cols: int
 
 
 @triton.jit
-def _sum_strip(index: tl.tensor, job: tl.tuple, count: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
+def sum_strip(index: tl.tensor, job: tl.tuple, count: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
     """Sums strip `index` of a job, if it has so many. Returns the number of its strips."""
     strips = tl.cdiv(job.cols, COLS)
     if (index >= 0) & (index < strips * len(job.totals)):
@@ -41,17 +41,17 @@ def _sum_strip(index: tl.tensor, job: tl.tuple, count: tl.tensor, ROWS: tl.const
 def sum_partials_kernel(jobs: tl.tuple, counts: tl.tuple, ROWS: tl.constexpr, COLS: tl.constexpr) -> None:
     index = tl.program_id(0)
     for i in tl.static_range(len(counts)):
-        index -= _sum_strip(index, jobs[i], counts[i], ROWS, COLS)
+        index -= sum_strip(index, jobs[i], counts[i], ROWS, COLS)
 
 
 _SUM = Launch(sum_partials_kernel, (_TILE_ROWS, _TILE_COLS), 4)
 
 
-def _launch(jobs: list[_Sum]) -> None:
+def _launch(jobs: list[Sum]) -> None:
     programs = sum(len(job.totals) * ceil_div(job.cols, _TILE_COLS) for job in jobs)
     _SUM(programs, jobs[0].partials.device, (tuple(jobs), tuple(job.partials.shape[1] for job in jobs)))
 
 
 def sum_partials(partials: Tensor, totals: tuple[Tensor, ...]) -> None:
     """Sets `totals[i]` to `partials[i].sum(0)`, for contiguous fp32 `partials` of shape (len(totals), count, cols)."""
-    submit("sums", _launch, _Sum(partials, totals, partials.shape[2]))
+    submit("sums", _launch, Sum(partials, totals, partials.shape[2]))

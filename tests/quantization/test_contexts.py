@@ -265,13 +265,13 @@ def test_an_outer_context_closes_an_inner_one_that_was_interrupted_as_it_left():
 
 def test_running_out_of_memory_leaves_no_half_of_a_weight_cache(default_device):
     model, twin = twins(Block(default_device).mlp, "current")
-    x, casts, prepare = batch(0, model)[0], itertools.count(), run.prepare_parts
+    x, casts, prepare = batch(0, model)[0], itertools.count(), run.weight_operand
 
     def second_fails(*arguments):
         if next(casts):
             raise torch.OutOfMemoryError
         return prepare(*arguments)
 
-    with mock.patch.object(run, "prepare_parts", second_fails), pytest.raises(torch.OutOfMemoryError):
+    with mock.patch.object(run, "weight_operand", second_fails), pytest.raises(torch.OutOfMemoryError):
         model(x, True)
     assert_same(model(x, False), twin(x))

@@ -99,7 +99,7 @@ def simulated_hopper():
     def build_gemm(variant, _device, _check):
         def run(_programs, values):
             a, b, out = [values[index - 1] for index, value in enumerate(values) if isinstance(value, bytes)][:3]
-            a_scale, b_scale, bias, counter, *sizes = values[-7:]
+            a_scale, b_scale, bias, counter, *sizes, _table = values[-8:]
             assert not counter or at_address(counter, torch.int32).add_(1).item() == 1
             _multiply(Problem(*sizes, variant), a, a_scale, b, b_scale, bias, out)
 
@@ -124,7 +124,7 @@ def simulated_hopper():
         (launch.Launch, "_build", build_kernel),
         (hopper, "build", build_gemm),
         (cublas, "Gemm", Cublas),
-        (matmul, "_is_direct", lambda _: True),
+        (matmul, "is_direct", lambda _: True),
         (direct, "_BRIEF", 2**21),  # so that some of the small products here take a counter
     ]
     with contextlib.ExitStack() as stack:

@@ -1,0 +1,113 @@
+"""Tile kernels that cast all groups in one launch: their rows, or their weights."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from te_norms.quantization.groups import SLAB, Groups
+from te_norms.quantization.outputs import Outputs, Request
+from te_norms.quantization.stack_tiles import locate_matrix, locate_slab, run_on_slabs, sink_of, stack_sink
+from te_norms.quantization.store import padded, program_index, scale_is_set, store_tiles
+from te_norms.quantization.tiles import TilePlan, load_tile, tile_corner, tile_lanes
+from te_norms.runtime.device import Capabilities, capabilities
+from te_norms.runtime.launch import Launch
+from te_norms.runtime.shapes import packed, round_up, strided_rows
+from te_norms.runtime.steps import empty, from_torch
+from te_norms.runtime.tuning import plan_cache
+
+_ADDRESSES_PER_LAUNCH = 96  # a launch has room for 128 parameters
+
+
+@triton.jit
+def cast_groups_kernel(
+    x: tl.tensor,
+    stride: tl.tensor,
+    slabs: tl.tensor,
+    slots: tl.tensor,
+    choices: tl.tensor,
+    cols: tl.tensor,
+    stack: tl.tuple,
+    FORMAT: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    part = locate_slab(program_index(FORMAT), slabs, cols, TILE)
+    sink = sink_of(part, stack, cols, FORMAT, TILE)
+    if part.rows > 0:
+        if not FORMAT.skippable or not scale_is_set(sink):
+            first_row, first_col, row, col = tile_lanes(tile_corner(part.program, cols, TILE), FORMAT, TILE)
+            source = part.first_row + row
+            if slots is not None:
+                source = (tl.load(slots + source, row < part.rows, other=0) // choices).to(tl.int64)
+            values = load_tile(x, stride, source, col, (row < part.rows)[:, None] & (col < cols)[None, :])
+            store_tiles((values,), first_row, first_col, padded(cols, FORMAT.pad), part.rows, cols, sink, FORMAT)
+
+
+@triton.jit
+def cast_stack_kernel(
+    x: tl.tensor,
+    offsets: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    stack: tl.tuple,
+    FORMAT: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """The matrices are packed. They follow one another, or start `offsets` times 16 bytes from `x`."""
+    part = locate_matrix(program_index(FORMAT), rows, cols, TILE)
+    if offsets is None:
+        x += part.first_row * cols
+    else:
+        x += tl.load(offsets + part.group) * (128 // x.dtype.element_ty.primitive_bitwidth)
+    first_row, first_col, row, col = tile_lanes(tile_corner(part.program, cols, TILE), FORMAT, TILE)
+    values = load_tile(x, cols, row, col, (row < rows)[:, None] & (col < cols)[None, :])
+    sink = sink_of(part, stack, cols, FORMAT, TILE)
+    store_tiles((values,), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT)
+
+
+@triton.jit(do_not_specialize=["first"])
+def write_offsets_kernel(offsets: tl.tensor, first: tl.tensor, origin: tl.tensor, parts: tl.tuple) -> None:
+    """Addresses that come as parameters need no copy from the host, which a CUDA graph could not capture."""
+    for i in tl.static_range(len(parts)):
+        tl.store(offsets + first + i, (parts[i].to(tl.int64) - origin.to(tl.int64)) >> 4)
+
+
+_WRITE_OFFSETS = Launch(write_offsets_kernel, (), 1)
+
+
+@plan_cache
+def _plan(kernel: Any, family: str, request: Request, has_scale: bool, record: bool, device: Capabilities) -> TilePlan:
+    return TilePlan.of(kernel, family, (), device, (request, has_scale, record))
+
+
+def cast_groups(
+    request: Request, groups: Groups, x: Tensor, out: Outputs, scale: Tensor | None, amax: Tensor | None
+) -> None:
+    plan = _plan(
+        cast_groups_kernel, "cast_groups", request, scale is not None, amax is not None, capabilities(x.device)
+    )
+    cols, choices = x.shape[-1], None if groups.places is None else groups.places.shape[1]
+    stack = stack_sink(plan, 0, out, cols, scale, amax, groups.slabs)
+    arguments = *strided_rows(x), groups.slabs, groups.slots, choices, cols, stack
+    run_on_slabs(plan, groups, cols, arguments, stack.sink, out)
+
+
+def _addressable(part: Tensor) -> Tensor:
+    """A flat buffer of parameters can leave one off a multiple of 16 bytes."""
+    part = packed(part)  # type: ignore[assignment]
+    return from_torch(part.shape, part.dtype, Tensor.clone, part) if part.data_ptr() % 16 else part
+
+
+def cast_stack(request: Request, parts: tuple[Tensor, ...], rows: int, out: Outputs, scale: Tensor | None) -> None:
+    device, cols, offsets = parts[0].device, parts[0].shape[-1], None
+    parts = tuple(map(_addressable, parts))
+    if len(parts) > 1:
+        offsets = empty((len(parts),), torch.int64, device)
+        for first in range(0, len(parts), _ADDRESSES_PER_LAUNCH):
+            _WRITE_OFFSETS(1, device, (offsets, first, parts[0], parts[first : first + _ADDRESSES_PER_LAUNCH]))
+    plan = _plan(cast_stack_kernel, "cast_stack", request, scale is not None, False, capabilities(device))
+    codes = out.data_t if out.data is None else out.data
+    stack = stack_sink(plan, 0, out, cols, scale, None, codes)
+    plan.launch(codes.shape[0] * round_up(rows, SLAB), cols, device, (parts[0], offsets, rows, cols, stack))

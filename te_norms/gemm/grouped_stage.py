@@ -1,0 +1,91 @@
+"""The linear stage for a layer of experts: `stage.py`'s plan, with a weight for each group of rows."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from te_norms.gemm.flops import count_product
+from te_norms.gemm.grouped import fp8_matmul_by_depth, fp8_matmul_by_rows
+from te_norms.gemm.grouped_plain import matmul_by_depth, matmul_by_rows
+from te_norms.gemm.stage import LinearPlan
+from te_norms.quantization.cast import cast_groups, cast_stack
+from te_norms.quantization.groups import SLAB, Groups
+from te_norms.quantization.outputs import Matrix, Outputs, Request
+from te_norms.quantization.slots import Slot
+from te_norms.quantization.spec import TENSOR
+
+
+class Grouping(NamedTuple):
+    experts: int
+    transposed: bool = False  # each weight is stored as (inputs, outputs)
+
+    def sizes(self, weight_shape: Sequence[int]) -> tuple[int, int]:
+        """One expert's outputs and inputs. Their matrices may be stacked, or one above the other."""
+        height, width = math.prod(weight_shape[:-1]) // self.experts, weight_shape[-1]
+        return (width, height) if self.transposed else (height, width)
+
+
+def in_slabs(plan: LinearPlan) -> LinearPlan:
+    def padded(request: Request | None) -> Request | None:
+        return request if request is None or request.spec is None else request._replace(pad=SLAB)
+
+    names = "input", "weight", "gradient", "input_rebuild", "weight_rebuild"
+    return plan._replace(**{name: padded(getattr(plan, name)) for name in names})  # type: ignore[arg-type]
+
+
+def cast_weights(grouping: Grouping, request: Request, parts: tuple[Tensor, ...], scale: Tensor | None) -> Outputs:
+    """A transposed weight needs no copy: its two FP8 directions trade places."""
+    if not grouping.transposed:
+        return cast_stack(request, parts, grouping.experts, scale)
+    swapped = request._replace(rowwise=request.columnwise, columnwise=request.rowwise)
+    out = cast_stack(swapped, parts, grouping.experts, scale)
+    scale_inv_t = None if request.spec is not None and request.spec.block == TENSOR else out.scale_inv
+    return Outputs(None, out.data_t, out.columnwise_scale_inv, out.data, scale_inv_t, out.scale)
+
+
+def prepare(request: Request, groups: Groups, tensor: Tensor, slot: Slot) -> Outputs:
+    """`stage.prepare` for rows, which are gathered if `groups` says so."""
+    if request.spec is not None or groups.slots is not None:
+        return cast_groups(request, groups, tensor, *slot)
+    sums = None
+    if request.sum_dtype is not None or slot.amax is not None:
+        sums = cast_groups(request._replace(dense=False), groups, tensor, None, slot.amax).column_sums
+    return Outputs(tensor.to(request.dtype), column_sums=sums)
+
+
+def forward_product(
+    plan: LinearPlan, grouping: Grouping, groups: Groups, x: Outputs, weight: Outputs, bias: Tensor | None, *sizes: int
+) -> Tensor:
+    """Each of the three products takes the rows of all groups, and one expert's outputs and inputs."""
+    rows, outputs, inputs = sizes
+    count_product(rows, outputs, inputs)
+    if plan.fprop is None:
+        return matmul_by_rows(not grouping.transposed, groups, x.dense, weight.dense, bias, rows, outputs)
+    operands = x.data, x.scale_inv, weight.data, weight.scale_inv
+    return fp8_matmul_by_rows(plan.fprop, groups, *operands, bias, rows, outputs)
+
+
+def input_gradient(
+    plan: LinearPlan, grouping: Grouping, groups: Groups, gradient: Outputs, weight: Matrix, *sizes: int
+) -> Tensor:
+    rows, outputs, inputs = sizes
+    count_product(rows, inputs, outputs)
+    if plan.dgrad is None:
+        return matmul_by_rows(grouping.transposed, groups, gradient.dense, weight.data, None, rows, inputs)
+    return fp8_matmul_by_rows(plan.dgrad, groups, gradient.data, gradient.scale_inv, *weight, None, rows, inputs)
+
+
+def weight_gradient(
+    plan: LinearPlan, grouping: Grouping, groups: Groups, gradient: Matrix, x: Matrix, *sizes: int
+) -> Tensor:
+    """Stacked, with each matrix as its weight is stored."""
+    (rows, outputs, inputs), product, dtype = sizes, plan.wgrad, plan.needs.weight
+    assert dtype is not None
+    count_product(outputs, inputs, rows)
+    left, right, shape = (x, gradient, (inputs, outputs)) if grouping.transposed else (gradient, x, (outputs, inputs))
+    if product is None:
+        return matmul_by_depth(dtype, groups, left.data, right.data)
+    product = product._replace(a=product.b, b=product.a) if grouping.transposed else product
+    return fp8_matmul_by_depth(product, groups, *left, *right, *shape)
