@@ -1,5 +1,6 @@
 """The kernels that gather rows."""
 
+import functools
 import operator
 
 import triton
@@ -7,15 +8,17 @@ import triton.language as tl
 from torch import Tensor
 
 from te_norms.quantization.outputs import Outputs, Request
-from te_norms.quantization.store import store_tiles
-from te_norms.quantization.tiles import TilePlan, load_tile, locate_tile
+from te_norms.quantization.store import padded, store_tiles
+from te_norms.quantization.tiles import TilePlan, load_tile, load_vector, locate_tile
 from te_norms.runtime.device import Capabilities, capabilities
-from te_norms.runtime.shapes import strided_rows
+from te_norms.runtime.launch import Launch
+from te_norms.runtime.shapes import next_power_of_2, strided_rows
 from te_norms.runtime.tuning import plan_cache
 
 _FEW_SLOTS = tl.constexpr(8)
 _BITS_IN_FLIGHT = tl.constexpr(2**19)  # half the registers that four warps can have
 _SCANNED_SLOTS = tl.constexpr(32)
+_DOT_ELEMENTS = 4096
 
 
 @triton.jit
@@ -81,7 +84,39 @@ def gather_sum_kernel(
             total = _add_slots(total, inputs, weights, first, end, STEP)
     if weights is not None:  # an infinite weight makes NaN of the padding
         total = tl.where((col < cols)[None, :], total, 0.0)
-    store_tiles((total,), first_row, first_col, cols, rows, cols, sink, FORMAT)
+    store_tiles((total,), first_row, first_col, padded(cols, TILE.pad), rows, cols, sink, FORMAT)
+
+
+@triton.jit(do_not_specialize=["sources"])
+def gather_dot_kernel(
+    x: tl.tensor,
+    stride: tl.tensor,
+    sources: tl.tensor,
+    index: tl.tensor,
+    index_stride: tl.tensor,
+    other: tl.tensor,
+    other_stride: tl.tensor,
+    slots: tl.tensor,
+    cols: tl.tensor,
+    out: tl.tensor,
+    STEP: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    """A program takes one row of `other`, and `STEP` of its slots at a time."""
+    row = tl.program_id(0).to(tl.int64)
+    for first in range(0, slots, STEP):
+        slot = first + tl.arange(0, STEP)
+        source = tl.load(index + row * index_stride + slot, slot < slots, other=-1)
+        named = (source >= 0) & (source < sources)
+        dots = tl.zeros((STEP,), tl.float32)
+        if tl.max(named.to(tl.int32), 0) > 0:
+            sums = tl.zeros((STEP, COLS), tl.float32)
+            for first_col in range(0, cols, COLS):
+                col = first_col + tl.arange(0, COLS)
+                rows = load_tile(x, stride, source.to(tl.int64), col, named[:, None] & (col < cols)[None, :])
+                sums += rows * load_vector(other + row * other_stride, col, cols)[None, :]
+            dots = tl.where(named, tl.sum(sums, 1), 0.0)
+        tl.store(out + row * slots + slot, dots, slot < slots)
 
 
 @plan_cache
@@ -94,3 +129,14 @@ def gather_sum(request: Request, x: Tensor, index: Tensor, weights: Tensor | Non
     plan = _gather_plan(request, min(operator.index(slots), _FEW_SLOTS.value + 1), capabilities(x.device))
     inputs = *strided_rows(x), sources, *strided_rows(index), *strided_rows(weights), slots
     plan.run(inputs, rows, cols, out, None, None, x.device)
+
+
+@functools.cache
+def _dot_launch(step: int) -> Launch:
+    return Launch(gather_dot_kernel, (step, _DOT_ELEMENTS // step), 4)
+
+
+def gather_dot(x: Tensor, index: Tensor, other: Tensor, out: Tensor) -> None:
+    (sources, cols), (rows, slots) = x.shape, index.shape
+    launch = _dot_launch(min(max(next_power_of_2(operator.index(slots)), 2), _FEW_SLOTS.value))
+    launch(rows, x.device, (*strided_rows(x), sources, *strided_rows(index), *strided_rows(other), slots, cols, out))

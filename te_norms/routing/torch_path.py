@@ -19,3 +19,9 @@ def gather_sum(x: Tensor, index: Tensor, weights: Tensor | None) -> Tensor:
         terms = rows if weights is None else rows * weights[:, slot, None].float()
         total += torch.where(named[:, None], terms, 0)
     return total
+
+
+def gather_dot(x: Tensor, index: Tensor, other: Tensor, out: Tensor) -> None:
+    out.zero_()
+    for slot, rows, named in _slots(x, index):
+        out[:, slot] = torch.where(named, (rows * other).sum(1), 0)

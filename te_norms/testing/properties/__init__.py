@@ -1,6 +1,6 @@
 """The core properties. `te-norms check` and the test suite both run this list."""
 
-from te_norms.testing.properties import activations, delayed, heads, losses, norms, quantizers, stages
+from te_norms.testing.properties import activations, delayed, heads, losses, norms, quantizers, routing, stages
 from te_norms.testing.runner import Case, Profile
 
 CASES = [
@@ -10,6 +10,7 @@ CASES = [
     *stages.CASES,
     *heads.CASES,
     *losses.CASES,
+    *routing.CASES,
     *delayed.CASES,
 ]
 
