@@ -15,14 +15,21 @@ from pathlib import Path
 
 import torch
 
-from te_norms.activations.dispatch import activation_backward, activation_forward
+from te_norms.activations.dispatch import (
+    activation_backward,
+    activation_forward,
+    grouped_activation_backward,
+    grouped_activation_forward,
+)
 from te_norms.activations.types import ACTIVATIONS
 from te_norms.norms.dispatch import norm_backward, norm_forward, norm_rebuild
 from te_norms.norms.types import GradientDtypes, NormOptions
-from te_norms.quantization.cast import cast
+from te_norms.quantization.cast import cast, cast_groups
 from te_norms.quantization.formats import E4M3
 from te_norms.quantization.outputs import Request
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, MX_BLOCK, ROW, Spec
+from te_norms.routing.dispatch import gather_sum
+from te_norms.routing.sorting import groups_from_choices
 from te_norms.runtime import tuned
 from te_norms.runtime.shapes import ceil_div, next_power_of_2
 from te_norms.runtime.tuning import MAX_HELD_WIDTHS, RowTile, Tile, forcing
@@ -62,6 +69,10 @@ TILE_KINDS = {
     "activation": _FORWARD,
     "gated_backward": _BOTH,
     "activation_backward": _BOTH,
+    "grouped_cast": _BOTH,
+    "grouped_gated": _FORWARD,
+    "grouped_gated_backward": _BOTH,
+    "gather": ("plain",),
 }
 
 
@@ -91,6 +102,8 @@ def row_candidates(family, width):
 
 
 def tile_candidates(family, kind):
+    if family == "gather":
+        return [Tile(rows, cols, 4) for rows, cols in ((32, 128), (16, 128), (8, 128), (8, 256), (4, 256), (2, 512))]
     if kind in ("both_128", "squares"):
         shapes = [(128, 128, 8), (128, 128, 16)]
     elif kind == "columns_128":
@@ -98,7 +111,8 @@ def tile_candidates(family, kind):
     elif kind.startswith(("both", "columns")) or kind == "measure_lines":
         shapes = [(32, 32, 1), (64, 32, 2), (32, 64, 2), (32, 64, 4), (64, 64, 4), (32, 128, 4), (64, 128, 4)]
     else:
-        return [Tile(16, 128, 4), Tile(32, 128, 4), Tile(64, 128, 8)]  # a wider tile would idle on narrow rows
+        tiles = [Tile(16, 128, 4), Tile(32, 128, 4), Tile(64, 128, 8)]  # a wider tile would idle on narrow rows
+        return tiles + [Tile(64, 128, 4), Tile(32, 128, 2), Tile(128, 128, 8)] * family.startswith("grouped")
     tiles = []
     if kind == "both_128" and family.endswith("backward"):
         tiles = [Tile(128, 128, warps, strip, cap) for strip, warps, cap in _STRIPS]
@@ -113,11 +127,33 @@ def _buffers():
     return torch.randn(3, 3 * ELEMENTS, dtype=BF16, device="cuda"), torch.ones(ELEMENTS // 128, device="cuda")
 
 
+def expert_workload(family, request, state):
+    """Rows that are gathered from tokens of width 2048, for 64 experts of width 768."""
+    (pool, ones), tokens, act = _buffers(), 8192, ACTIVATIONS["swiglu"]
+    factors, index = torch.randn(tokens, 64, device="cuda", generator=torch.Generator("cuda").manual_seed(0)).topk(8)
+    groups, rows = groups_from_choices(index, 64), index.numel()
+    request = request if request.spec is None else request._replace(pad=128)
+
+    def run(index):
+        wide = pool[index, : rows * 2048].view(rows, 2048)
+        dy, hidden = pool[index, : rows * 768].view(rows, 768), pool[index, rows * 768 : rows * 2304].view(rows, 1536)
+        if family == "gather":
+            return gather_sum(request, wide, groups.places, None)
+        if family == "grouped_cast":
+            return cast_groups(request, groups, wide[:tokens], *state)
+        if family == "grouped_gated":
+            return grouped_activation_forward(act, request, groups, hidden, factors, *state)
+        side, kept = request._replace(rowwise=False), ones[:64] if request.spec == SPECS[""] else None
+        return grouped_activation_backward(act, request, side, True, groups, dy, hidden, factors, kept, *state)
+
+    return run
+
+
 def workload(family, kind, width):
     """A function of the buffer set's index that runs the pass `kind`, among any others that its request needs."""
     direction, _, block = kind.partition("_")
     if direction == "measure":
-        direction = "both" if family == "cast" or family.endswith("backward") else "rows"
+        direction = "both" if family.endswith(("cast", "backward")) else "rows"
     spec = Spec(E4M3, BLOCK_2D, "pow2") if kind == "squares" else SPECS[block]
     usage = direction != "columns", direction != "rows"
     pool, ones = _buffers()
@@ -129,6 +165,9 @@ def workload(family, kind, width):
     weight, stats = pool[0, :width], ones[:rows]
     bias, mean = (weight, stats) if options.centered else (None, None)
     act = ACTIVATIONS["swiglu" if family.startswith("gated") else "gelu"]
+
+    if family.startswith(("grouped", "gather")):
+        return expert_workload(family, request, state)
 
     def run(index):
         x, other, third = pool[index, : 3 * rows * width].view(3, rows, width)

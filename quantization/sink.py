@@ -1,7 +1,7 @@
 """The host side of the quantizing store: its pointers, and its compile-time description."""
 
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +29,18 @@ class Sink(NamedTuple):
     measured: Tensor | None  # from the measuring pass: the tensor's amax, or each row's
     measured_t: Tensor | None  # and each column's
     partial_sums: Tensor | None
+
+
+class Shift(NamedTuple):
+    """How far one matrix of a stack lies from the sink's pointers."""
+
+    row: Any
+    codes: Any
+    scales: Any
+    scales_t: Any
+    group: Any
+    given_scale: Any
+    partial_sums: Any
 
 
 class StoreFormat(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from te_norms.quantization.groups import SLAB, Groups
 from te_norms.quantization.outputs import Outputs, Request
-from te_norms.quantization.stack_tiles import locate_matrix, locate_slab, run_on_slabs, sink_of, stack_sink
+from te_norms.quantization.stack_tiles import locate_matrix, locate_slab, run_on_slabs, shift_of, stack_sink
 from te_norms.quantization.store import padded, program_index, scale_is_set, store_tiles
 from te_norms.quantization.tiles import TilePlan, load_tile, tile_corner, tile_lanes
 from te_norms.runtime.device import Capabilities, capabilities
@@ -34,15 +34,15 @@ def cast_groups_kernel(
     TILE: tl.constexpr,
 ) -> None:
     part = locate_slab(program_index(FORMAT), slabs, cols, TILE)
-    sink = sink_of(part, stack, cols, FORMAT, TILE)
+    step, shift = padded(cols, FORMAT.pad), shift_of(part, stack, cols, FORMAT, TILE)
     if part.rows > 0:
-        if not FORMAT.skippable or not scale_is_set(sink):
+        if not FORMAT.skippable or not scale_is_set(stack.sink):
             first_row, first_col, row, col = tile_lanes(tile_corner(part.program, cols, TILE), FORMAT, TILE)
             source = part.first_row + row
             if slots is not None:
                 source = (tl.load(slots + source, row < part.rows, other=0) // choices).to(tl.int64)
             values = load_tile(x, stride, source, col, (row < part.rows)[:, None] & (col < cols)[None, :])
-            store_tiles((values,), first_row, first_col, padded(cols, FORMAT.pad), part.rows, cols, sink, FORMAT)
+            store_tiles((values,), first_row, first_col, step, part.rows, cols, stack.sink, FORMAT, shift)
 
 
 @triton.jit
@@ -63,8 +63,8 @@ def cast_stack_kernel(
         x += tl.load(offsets + part.group) * (128 // x.dtype.element_ty.primitive_bitwidth)
     first_row, first_col, row, col = tile_lanes(tile_corner(part.program, cols, TILE), FORMAT, TILE)
     values = load_tile(x, cols, row, col, (row < rows)[:, None] & (col < cols)[None, :])
-    sink = sink_of(part, stack, cols, FORMAT, TILE)
-    store_tiles((values,), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT)
+    step, shift = padded(cols, FORMAT.pad), shift_of(part, stack, cols, FORMAT, TILE)
+    store_tiles((values,), first_row, first_col, step, rows, cols, stack.sink, FORMAT, shift)
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -86,7 +86,7 @@ def cast_groups(
     request: Request, groups: Groups, x: Tensor, out: Outputs, scale: Tensor | None, amax: Tensor | None
 ) -> None:
     plan = _plan(
-        cast_groups_kernel, "cast_groups", request, scale is not None, amax is not None, capabilities(x.device)
+        cast_groups_kernel, "grouped_cast", request, scale is not None, amax is not None, capabilities(x.device)
     )
     cols, choices = x.shape[-1], None if groups.places is None else groups.places.shape[1]
     stack = stack_sink(plan, 0, out, cols, scale, amax, groups.slabs)
@@ -107,7 +107,7 @@ def cast_stack(request: Request, parts: tuple[Tensor, ...], rows: int, out: Outp
         offsets = empty((len(parts),), torch.int64, device)
         for first in range(0, len(parts), _ADDRESSES_PER_LAUNCH):
             _WRITE_OFFSETS(1, device, (offsets, first, parts[0], parts[first : first + _ADDRESSES_PER_LAUNCH]))
-    plan = _plan(cast_stack_kernel, "cast_stack", request, scale is not None, False, capabilities(device))
+    plan = _plan(cast_stack_kernel, "cast", request, scale is not None, False, capabilities(device))
     codes = out.data_t if out.data is None else out.data
     stack = stack_sink(plan, 0, out, cols, scale, None, codes)
     plan.launch(codes.shape[0] * round_up(rows, SLAB), cols, device, (parts[0], offsets, rows, cols, stack))

@@ -1,4 +1,4 @@
-"""The tile skeleton for stacks. A program finds its matrix, and then works as on a lone one, with a shifted sink."""
+"""The tile skeleton for stacks. A program finds its matrix, and then works as on a lone one, with a `Shift`."""
 
 import functools
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from torch import Tensor
 from te_norms.quantization import groups as layout
 from te_norms.quantization.groups import Groups
 from te_norms.quantization.outputs import Outputs
-from te_norms.quantization.sink import Sink, make_sink
+from te_norms.quantization.sink import Shift, Sink, make_sink
 from te_norms.quantization.store import padded
 from te_norms.quantization.tiles import TilePlan, tiles_across
 from te_norms.runtime.launch import Launch
@@ -70,10 +70,8 @@ def _block_scale_count(rows: tl.tensor, cols: tl.tensor, FORMAT: tl.constexpr) -
 
 
 @triton.jit
-def sink_of(part: Part, stack: tl.tuple, cols: tl.tensor, FORMAT: tl.constexpr, TILE: tl.constexpr) -> Sink:
-    """The sink of one matrix."""
-    sink, width = stack.sink, padded(cols, SLAB)
-    codes = part.matrix * part.height * width
+def shift_of(part: Part, stack: tl.tuple, cols: tl.tensor, FORMAT: tl.constexpr, TILE: tl.constexpr) -> Shift:
+    width = padded(cols, SLAB)
     if FORMAT.block_rows == 0:
         scales, scales_t = part.group, part.group
     elif FORMAT.block_cols == 0:
@@ -81,20 +79,8 @@ def sink_of(part: Part, stack: tl.tuple, cols: tl.tensor, FORMAT: tl.constexpr, 
     else:
         scales = part.matrix * _block_scale_count(part.height, width, FORMAT)
         scales_t = part.matrix * _block_scale_count(width, part.height, FORMAT)
-    return Sink(
-        None if sink.dense is None else sink.dense + part.first_row * sink.dense_stride,
-        sink.dense_stride,
-        None if sink.data is None else sink.data + codes,
-        None if sink.scale_inv is None else sink.scale_inv + scales,
-        None if sink.data_t is None else sink.data_t + codes,
-        None if sink.scale_inv_t is None else sink.scale_inv_t + scales_t,
-        None if sink.scale is None else sink.scale + part.group,
-        None if sink.given_scale is None else sink.given_scale + part.group * stack.scale_step,
-        sink.amax,
-        None if sink.measured is None else sink.measured + scales,
-        None if sink.measured_t is None else sink.measured_t + scales_t,
-        None if sink.partial_sums is None else sink.partial_sums + part.matrix * (SLAB // TILE.rows) * cols,
-    )
+    given, sums = part.group * stack.scale_step, part.matrix * (SLAB // TILE.rows) * cols
+    return Shift(part.first_row, part.matrix * part.height * width, scales, scales_t, part.group, given, sums)
 
 
 @triton.jit

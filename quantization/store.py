@@ -16,6 +16,7 @@ from te_norms.quantization.codec import (
     scaled_for_cast,
     scales_from_amax,
 )
+from te_norms.quantization.sink import Sink
 
 FIT_MOST, FIT_LEAST = tl.constexpr(reference.FIT_MOST), tl.constexpr(reference.FIT_LEAST)
 
@@ -177,12 +178,28 @@ def store_tiles(
     cols: tl.tensor,
     sink: tl.tuple,
     FORMAT: tl.constexpr,
+    shift: tl.tuple = None,
 ) -> None:
     """Stores fp32 `tiles` of a rows x cols result. They must be zero outside it, and `first_row` is 64-bit.
 
     Their rows are `tile_rows`. Tile `i` starts at column `first_col + i * step` and owns no column from
-    `(i + 1) * step` on.
+    `(i + 1) * step` on. A `Shift` makes the result one matrix of a stack.
     """
+    if shift is not None:  # here, since no Triton function can return a `None`
+        sink = Sink(
+            None if sink.dense is None else sink.dense + shift.row * sink.dense_stride,
+            sink.dense_stride,
+            None if sink.data is None else sink.data + shift.codes,
+            None if sink.scale_inv is None else sink.scale_inv + shift.scales,
+            None if sink.data_t is None else sink.data_t + shift.codes,
+            None if sink.scale_inv_t is None else sink.scale_inv_t + shift.scales_t,
+            None if sink.scale is None else sink.scale + shift.group,
+            None if sink.given_scale is None else sink.given_scale + shift.given_scale,
+            sink.amax,
+            None if sink.measured is None else sink.measured + shift.scales,
+            None if sink.measured_t is None else sink.measured_t + shift.scales_t,
+            None if sink.partial_sums is None else sink.partial_sums + shift.partial_sums,
+        )
     HEIGHT: tl.constexpr = tiles[0].shape[0]
     WIDTH: tl.constexpr = tiles[0].shape[1]
     row = tile_rows(first_row, HEIGHT, FORMAT)

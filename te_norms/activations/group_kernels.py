@@ -11,7 +11,7 @@ from te_norms.activations.kernels import backward_plan, backward_tile, forward_p
 from te_norms.activations.types import Activation, ActivationGradients
 from te_norms.quantization.groups import Groups
 from te_norms.quantization.outputs import Outputs, Request
-from te_norms.quantization.stack_tiles import locate_slab, run_on_slabs, sink_of, stack_sink
+from te_norms.quantization.stack_tiles import locate_slab, run_on_slabs, shift_of, stack_sink
 from te_norms.quantization.store import program_index
 from te_norms.runtime.device import capabilities
 from te_norms.runtime.shapes import ceil_div, packed, strided_rows
@@ -19,15 +19,10 @@ from te_norms.runtime.steps import from_torch, zeros
 
 
 class Factors(NamedTuple):
-    slots: Any  # for each row, where its factor lies in `values`
-    values: Any
-    partial_sums: Any  # of their gradient: a row of `count` for each column of tiles
-    count: Any
-
-
-@triton.jit
-def _factors_of(part: tl.tuple, factors: tl.tuple) -> Factors:
-    return Factors(factors.slots + part.first_row, factors.values, factors.partial_sums, factors.count)
+    slots: Any  # for each row, where its factor lies in `weights`
+    weights: Any  # None if the rows have none
+    partial_sums: Any  # of their gradient: a row of `size` for each column of tiles
+    size: Any
 
 
 @triton.jit(do_not_specialize=["factors"])
@@ -46,10 +41,11 @@ def grouped_activation_kernel(
     if part.rows > 0:
         operands = (
             (x + part.first_row * stride, stride, None, 0, None),
-            None if factors is None else _factors_of(part, factors),
+            factors,
             part.rows,
             cols,
-            sink_of(part, stack, cols, FORMAT, TILE),
+            stack.sink,
+            shift_of(part, stack, cols, FORMAT, TILE),
         )
         forward_tile(part.program, operands, FORMAT, TILE, ACT)
 
@@ -78,19 +74,21 @@ def grouped_activation_backward_kernel(
     if part.rows > 0:
         operands = (
             (x + part.first_row * stride, stride, None, 0, None),
-            None if factors is None else _factors_of(part, factors),
+            factors,
             dy + part.first_row * dy_stride,
             dy_stride,
             part.rows,
             cols,
-            sink_of(part, stack, 2 * cols if ACT.gated else cols, LAYOUT, SUMMED),
-            sink_of(part, side_stack, cols, SIDE_LAYOUT, SUMMED),
+            stack.sink,
+            shift_of(part, stack, 2 * cols if ACT.gated else cols, LAYOUT, SUMMED),
+            side_stack.sink,
+            shift_of(part, side_stack, cols, SIDE_LAYOUT, SUMMED),
         )
         backward_tile(part.program, operands, FORMAT, SIDE_FORMAT, TILE, ACT, STRADDLE)
 
 
-def _factors(groups: Groups, values: Tensor | None, partial_sums: Tensor | None = None) -> Factors | None:
-    return None if values is None else Factors(groups.slots, packed(values), partial_sums, values.numel())
+def _factors(groups: Groups, weights: Tensor | None, partial_sums: Tensor | None = None) -> Factors:
+    return Factors(groups.slots, packed(weights), partial_sums, None if weights is None else weights.numel())
 
 
 def forward(

@@ -74,23 +74,23 @@ def _evaluate(source: tl.tuple, lanes: tl.tuple, rows: tl.tensor, cols: tl.tenso
 
 
 @triton.jit
-def _row_factors(factors: tl.tuple, row: tl.tensor, rows: tl.tensor) -> tl.tuple:
+def _row_factors(factors: tl.tuple, shift: tl.tuple, row: tl.tensor, rows: tl.tensor) -> tl.tuple:
     """Each row's slot, and the factor in that."""
-    slot = tl.load(factors.slots + row, row < rows, other=0)
-    return slot, tl.load(factors.values + slot, row < rows, other=0.0).to(tl.float32)[:, None]
+    slot = tl.load(factors.slots + shift.row + row, row < rows, other=0)
+    return slot, tl.load(factors.weights + slot, row < rows, other=0.0).to(tl.float32)[:, None]
 
 
 @triton.jit
 def forward_tile(
     program: tl.tensor, operands: tl.tuple, FORMAT: tl.constexpr, TILE: tl.constexpr, ACT: tl.constexpr
 ) -> None:
-    source, factors, rows, cols, sink = operands
+    source, factors, rows, cols, sink, shift = operands
     if not FORMAT.skippable or not scale_is_set(sink):
         lanes = tile_lanes(tile_corner(program, cols, TILE), FORMAT, TILE)
         y, _, _ = _evaluate(source, lanes, rows, cols, ACT)
-        if factors is not None:
-            y *= _row_factors(factors, lanes[2], rows)[1]
-        store_tiles((y,), lanes[0], lanes[1], padded(cols, FORMAT.pad), rows, cols, sink, FORMAT)
+        if shift is not None and factors.weights is not None:
+            y *= _row_factors(factors, shift, lanes[2], rows)[1]
+        store_tiles((y,), lanes[0], lanes[1], padded(cols, FORMAT.pad), rows, cols, sink, FORMAT, shift)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -103,7 +103,7 @@ def activation_kernel(
     TILE: tl.constexpr,
     ACT: tl.constexpr,
 ) -> None:
-    forward_tile(program_index(FORMAT), (source, None, rows, cols, sink), FORMAT, TILE, ACT)
+    forward_tile(program_index(FORMAT), (source, None, rows, cols, sink, None), FORMAT, TILE, ACT)
 
 
 @triton.jit
@@ -119,7 +119,7 @@ def _backward_tile(
 ) -> None:
     """A gated gradient is stored as two tiles, `cols` apart. If scale blocks or padding STRADDLE the seam between the
     halves, programs cover the whole gradient instead, and each column picks its half."""
-    source, factors, dy, dy_stride, rows, cols, sink, side_sink = operands
+    source, factors, dy, dy_stride, rows, cols, sink, shift, side_sink, side_shift = operands
     first_row, first_col, row, col = tile_lanes(corner, FORMAT, TILE)
     source_col = tl.where(col < cols, col, col - cols) if STRADDLE else col
     mask = (row < rows)[:, None] & (source_col < cols)[None, :]
@@ -128,23 +128,24 @@ def _backward_tile(
         first_half = (col < cols)[None, :]
         y = tl.where(first_half, y, 0.0)
     grad = load_tile(dy, dy_stride, row, source_col, mask)
-    if factors is not None:
-        slot, factor = _row_factors(factors, row, rows)
+    if shift is not None and factors.weights is not None:
+        slot, factor = _row_factors(factors, shift, row, rows)
         if SUMS_ROWS and factors.partial_sums is not None:
-            sums = factors.partial_sums + (first_col // TILE.cols).to(tl.int64) * factors.count + slot
+            sums = factors.partial_sums + (first_col // TILE.cols).to(tl.int64) * factors.size + slot
             tl.store(sums, tl.sum(grad * y, 1), (row < rows) & (first_col < cols))
         grad, y = grad * factor, y * factor
     if STRADDLE:
         dx = tl.where(mask, grad * tl.where(first_half, by_a, by_b), 0.0)
-        store_tiles((dx,), first_row, first_col, padded(2 * cols, FORMAT.pad), rows, 2 * cols, sink, FORMAT)
+        store_tiles((dx,), first_row, first_col, padded(2 * cols, FORMAT.pad), rows, 2 * cols, sink, FORMAT, shift)
     elif ACT.interleaved:
         dx = tl.interleave(grad * by_a, grad * by_b)
-        store_tiles((dx,), first_row, 2 * first_col, padded(2 * cols, FORMAT.pad), rows, 2 * cols, sink, FORMAT)
+        store_tiles((dx,), first_row, 2 * first_col, padded(2 * cols, FORMAT.pad), rows, 2 * cols, sink, FORMAT, shift)
     elif ACT.gated:
-        store_tiles((grad * by_a, grad * by_b), first_row, first_col, cols, rows, 2 * cols, sink, FORMAT)
+        store_tiles((grad * by_a, grad * by_b), first_row, first_col, cols, rows, 2 * cols, sink, FORMAT, shift)
     else:
-        store_tiles((grad * by_a,), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT)
-    store_tiles((y,), first_row, first_col, padded(cols, SIDE_FORMAT.pad), rows, cols, side_sink, SIDE_FORMAT)
+        store_tiles((grad * by_a,), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT, shift)
+    step = padded(cols, SIDE_FORMAT.pad)
+    store_tiles((y,), first_row, first_col, step, rows, cols, side_sink, SIDE_FORMAT, side_shift)
 
 
 @triton.jit
@@ -158,7 +159,7 @@ def backward_tile(
     STRADDLE: tl.constexpr,
 ) -> None:
     """The strips of one tile go to neighbouring programs, so that the second direction reads it from L2."""
-    _, _, _, _, _, cols, sink, _ = operands
+    cols, sink = operands[5], operands[6]
     width = 2 * cols if STRADDLE else cols
     if TILE.strips == 0:
         if not FORMAT.skippable or not scale_is_set(sink):
@@ -190,18 +191,18 @@ def activation_backward_kernel(
     ACT: tl.constexpr,
     STRADDLE: tl.constexpr,
 ) -> None:
-    operands = source, None, dy, dy_stride, rows, cols, sink, side_sink
+    operands = source, None, dy, dy_stride, rows, cols, sink, None, side_sink, None
     program = program_index(FORMAT.by_rows if TILE.strips else FORMAT)
     backward_tile(program, operands, FORMAT, SIDE_FORMAT, TILE, ACT, STRADDLE)
 
 
-def _family(act: Activation) -> str:
-    return "gated" if act.gated else "activation"
+def _family(kernel: Any, act: Activation) -> str:
+    return "grouped_" * kernel.fn.__name__.startswith("grouped_") + ("gated" if act.gated else "activation")
 
 
 @plan_cache
 def forward_plan(kernel: Any, act: Activation, device: Capabilities, result: tuple[Request, bool, bool]) -> TilePlan:
-    return TilePlan.of(kernel, _family(act), (act,), device, result)
+    return TilePlan.of(kernel, _family(kernel, act), (act,), device, result)
 
 
 @plan_cache
@@ -211,7 +212,7 @@ def backward_plan(
     request = results[0][0]
     seam = max(request.pad, request.spec.block[1] if request.spec else 1)
     straddle = act.gated and not act.interleaved and width % seam != 0
-    family = _family(act) + "_backward"
+    family = _family(kernel, act) + "_backward"
     return TilePlan.of(kernel, family, (act, straddle), device, *results), straddle
 
 

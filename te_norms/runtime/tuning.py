@@ -47,8 +47,10 @@ def plan_cache(build: _Function) -> _Function:
 
 
 def tile_for(family: str, kind: str) -> Tile:
-    """An untuned pass borrows the cast's shape, without the register cap that suited that lighter kernel."""
-    return _forced.get((family, kind)) or Tile(*(TILES.get(family, {}).get(kind) or TILES["cast"][kind][:4]))
+    """An untuned pass over groups takes the shape of the pass over one matrix. Any other borrows the cast's, without
+    the register cap that suited that lighter kernel."""
+    tuned = TILES.get(family, {}).get(kind) or TILES.get(family.removeprefix("grouped_"), {}).get(kind)
+    return _forced.get((family, kind)) or Tile(*(tuned or TILES["cast"][kind][:4]))
 
 
 def row_tile_for(family: str, kind: str, width: int) -> RowTile:

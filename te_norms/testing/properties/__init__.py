@@ -1,6 +1,17 @@
 """The core properties. `te-norms check` and the test suite both run this list."""
 
-from te_norms.testing.properties import activations, delayed, heads, losses, norms, quantizers, routing, stages
+from te_norms.testing.properties import (
+    activations,
+    delayed,
+    experts,
+    groups,
+    heads,
+    losses,
+    norms,
+    quantizers,
+    routing,
+    stages,
+)
 from te_norms.testing.runner import Case, Profile
 
 CASES = [
@@ -11,6 +22,8 @@ CASES = [
     *heads.CASES,
     *losses.CASES,
     *routing.CASES,
+    *groups.CASES,
+    *experts.CASES,
     *delayed.CASES,
 ]
 
