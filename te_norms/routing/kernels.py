@@ -16,7 +16,7 @@ from te_norms.runtime.shapes import next_power_of_2, strided_rows
 from te_norms.runtime.tuning import plan_cache
 
 _FEW_SLOTS = tl.constexpr(8)
-_BITS_IN_FLIGHT = tl.constexpr(2**19)  # half the registers that four warps can have
+_BYTES_IN_FLIGHT = 2**16  # half the registers that four warps can have
 _SCANNED_SLOTS = tl.constexpr(32)
 _DOT_ELEMENTS = 4096
 
@@ -27,13 +27,15 @@ def _add_slots(
 ) -> tl.tensor:
     """Adds the terms of `COUNT` slots. All their loads come before any sum, so that they are in flight together."""
     x, stride, sources, index, in_rows, col, in_cols = inputs
-    tiles, factors = (), ()
+    tiles = ()
+    factors = ()
     for i in tl.static_range(COUNT):
         source = tl.load(index + first + i, in_rows & (first + i < end), other=-1)
         named = (source >= 0) & (source < sources)
-        tiles += (load_tile(x, stride, source.to(tl.int64), col, named[:, None] & in_cols[None, :]),)
+        tile = load_tile(x, stride, source.to(tl.int64), col, named[:, None] & in_cols[None, :])
+        tiles += (tile,)  # type: ignore[assignment]
         if weights is not None:
-            factors += (tl.load(weights + first + i, named, other=0.0).to(tl.float32),)
+            factors += (tl.load(weights + first + i, named, other=0.0).to(tl.float32),)  # type: ignore[assignment]
     for i in tl.static_range(COUNT):
         total += tiles[i] if weights is None else tiles[i] * factors[i][:, None]
     return total
@@ -66,11 +68,11 @@ def gather_sum_kernel(
     FORMAT: tl.constexpr,
     TILE: tl.constexpr,
     SLOTS: tl.constexpr,
+    IN_FLIGHT: tl.constexpr,
 ) -> None:
     """`SLOTS` is `slots`, but one binary serves every count over `_FEW_SLOTS`."""
     first_row, first_col, row, col = locate_tile(cols, FORMAT, TILE)
-    FITTING: tl.constexpr = _BITS_IN_FLIGHT // (TILE.rows * TILE.cols * x.dtype.element_ty.primitive_bitwidth)
-    STEP: tl.constexpr = max(1, min(FITTING, SLOTS, _FEW_SLOTS))
+    STEP: tl.constexpr = max(1, min(IN_FLIGHT // (TILE.rows * TILE.cols), SLOTS, _FEW_SLOTS))
     if weights is not None:
         weights += row * weights_stride
     index += row * index_stride
@@ -84,7 +86,7 @@ def gather_sum_kernel(
             total = _add_slots(total, inputs, weights, first, end, STEP)
     if weights is not None:  # an infinite weight makes NaN of the padding
         total = tl.where((col < cols)[None, :], total, 0.0)
-    store_tiles((total,), first_row, first_col, padded(cols, TILE.pad), rows, cols, sink, FORMAT)
+    store_tiles((total,), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT)
 
 
 @triton.jit(do_not_specialize=["sources"])
@@ -120,13 +122,16 @@ def gather_dot_kernel(
 
 
 @plan_cache
-def _gather_plan(request: Request, slots: int, device: Capabilities) -> TilePlan:
-    return TilePlan.of(gather_sum_kernel, "gather", (slots,), device, (request, False, False))
+def _gather_plan(request: Request, slots: int, itemsize: int, aligned: bool, device: Capabilities) -> TilePlan:
+    # A cast needs registers of its own, and an unaligned load takes one for each element.
+    in_flight = _BYTES_IN_FLIGHT // itemsize // (1 if request.spec is None else 2) // (1 if aligned else 4)
+    return TilePlan.of(gather_sum_kernel, "gather", (slots, in_flight), device, (request, False, False))
 
 
 def gather_sum(request: Request, x: Tensor, index: Tensor, weights: Tensor | None, out: Outputs) -> None:
     (sources, cols), (rows, slots) = x.shape, index.shape
-    plan = _gather_plan(request, min(operator.index(slots), _FEW_SLOTS.value + 1), capabilities(x.device))
+    compiled_slots = min(operator.index(slots), _FEW_SLOTS.value + 1)
+    plan = _gather_plan(request, compiled_slots, x.dtype.itemsize, bool(cols % 16 == 0), capabilities(x.device))
     inputs = *strided_rows(x), sources, *strided_rows(index), *strided_rows(weights), slots
     plan.run(inputs, rows, cols, out, None, None, x.device)
 

@@ -42,7 +42,7 @@ def test_dtypes_of_probs_and_maps_under_autocast(default_device, kind, dtype):
 
 def test_uneven_routing(device):
     """Tokens with no expert or with all of them, an expert chosen twice, and dropped rows."""
-    x, probs, mask, _ = routing("mask", device, experts=12)
+    x, probs, mask, _ = routing("mask", device, tokens=4, experts=35)
     mask[0], mask[1] = 0, 1
     assert_right("mask", x, probs, mask, int(mask.sum()))
     assert_right("mask", x, probs, mask * 0, 0)

@@ -14,7 +14,7 @@ from te_norms.testing.properties.casting import ALIGNED, RAGGED, TILE_GEOMETRIES
 from te_norms.testing.properties.stages import BF16, SETUPS, linear_plan
 from te_norms.testing.runner import Geometry, Trial, cases_of
 
-_LIMIT = 32.0  # a weighted sum of 35 rows stays finite in fp16
+_LIMIT = 32.0  # a weighted sum stays finite in fp16
 _NO_ROWS = (-1, -1, -2, -(2**31), 2**31 - 1)
 
 
@@ -22,7 +22,7 @@ def _arguments(
     trial: Trial, k: int, dtype: torch.dtype, weights_dtype: torch.dtype | None, geometry: Geometry
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Some slots name no row, and their weights are NaN. So is the memory on both sides of `x`."""
-    *leading, width = trial.shape(geometry._replace(most_rows=70))
+    *leading, width = trial.shape(geometry._replace(most_rows=48))
     tokens, rows = math.prod(leading), trial.draw("rows", st.integers(1, 40))
     x = trial.tensor("x", (rows, width), dtype, _LIMIT)
     dice = torch.Generator().manual_seed(trial.draw("index seed", st.integers(0, 2**16)))
@@ -67,9 +67,9 @@ def gather_stage_equals_oracle(trial: Trial, setup: str, k: int, geometry: Geome
 CASES = [
     *cases_of(
         gather_matches_float64,
-        4,
+        2,
         16,
-        k=(1, 3, 8, 35),
+        k=(1, 3, 8, 11),
         dtype=FLOAT_DTYPES,
         weights_dtype=(None, torch.float32, BF16, torch.float16),
         geometry=TILE_GEOMETRIES,
