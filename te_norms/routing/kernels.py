@@ -124,7 +124,7 @@ def gather_dot_kernel(
 @plan_cache
 def _gather_plan(request: Request, slots: int, itemsize: int, aligned: bool, device: Capabilities) -> TilePlan:
     # A cast needs registers of its own, and an unaligned load takes one for each element.
-    in_flight = _BYTES_IN_FLIGHT // itemsize // (1 if request.spec is None else 2) // (1 if aligned else 4)
+    in_flight = _BYTES_IN_FLIGHT // itemsize // (1 if request.spec is None else 2) // (1 if aligned else 8)
     return TilePlan.of(gather_sum_kernel, "gather", (slots, in_flight), device, (request, False, False))
 
 
