@@ -53,6 +53,14 @@ from te_norms.quantization.reference import swizzle as swizzle_scales
 from te_norms.quantization.saving import prepare_for_saving, restore_from_func_ctx, restore_from_saved
 from te_norms.quantization.tensor import QuantizedTensor
 from te_norms.rope.functional import apply_rotary_pos_emb
+from te_norms.routing.functional import (
+    moe_permute,
+    moe_permute_and_pad_with_probs,
+    moe_permute_with_probs,
+    moe_sort_chunks_by_index,
+    moe_sort_chunks_by_index_with_probs,
+    moe_unpermute,
+)
 from te_norms.runtime.device import use_backend
 from te_norms.runtime.released import register_moved_modules
 from te_norms.runtime.slow_paths import SlowPathWarning
@@ -104,6 +112,12 @@ __all__ = [
     "linear_cross_entropy",
     "load_scaling_state_dict",
     "make_graphed_callables",
+    "moe_permute",
+    "moe_permute_and_pad_with_probs",
+    "moe_permute_with_probs",
+    "moe_sort_chunks_by_index",
+    "moe_sort_chunks_by_index_with_probs",
+    "moe_unpermute",
     "monitor",
     "ops",
     "poly_norm",
