@@ -1,5 +1,6 @@
 """Runs the kernels on the GPU if there is one, and otherwise in Triton's interpreter."""
 
+import gc
 import importlib.util
 import os
 
@@ -45,6 +46,12 @@ def pytest_xdist_auto_num_workers():
 def pytest_collection_modifyitems(items):
     """The longest first, or one worker ends the run alone."""
     items.sort(key=lambda item: item.path.name not in ("test_offline_compile.py", "test_gloo.py"))
+
+
+def pytest_collection_finish():
+    """Each full garbage collection would otherwise walk all that torch, transformers and the tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -77,27 +77,50 @@ def _quieten_and_hasten(interpreter: Any) -> None:
     interpreter._patch_lang = patch_both_namespaces
 
 
-def _skip_repeated_work(interpreter: Any, tl: Any) -> None:
+def _skip_repeated_work(interpreter: Any) -> None:
     builder = interpreter.interpreter_builder
     # The overflow checks are computed for every integer operation, and then read only in debug mode.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    numpy_dtype, describe = interpreter._get_np_dtype, tl.tensor.__init__
+    numpy_dtype = interpreter._get_np_dtype
     known_dtypes: dict[str, Any] = {}
-    known_shapes: dict[tuple[int, ...], dict[str, Any]] = {}
 
     def remembered_dtype(dtype: Any) -> Any:
         if (name := dtype.scalar.name) not in known_dtypes:
             known_dtypes[name] = numpy_dtype(dtype)
         return known_dtypes[name]
 
-    def remembered_shape(self: Any, handle: Any, type: Any) -> None:
-        shape = tuple(type.shape) if type.is_block() else ()
-        if shape not in known_shapes:
-            describe(self, handle, type)
-            known_shapes[shape] = dict(vars(self))
-        vars(self).update(known_shapes[shape], handle=handle, type=type, dtype=type.scalar)
+    interpreter._get_np_dtype = remembered_dtype
 
-    interpreter._get_np_dtype, tl.tensor.__init__ = remembered_dtype, remembered_shape
+
+def _remember_shapes(interpreter: Any, tl: Any) -> None:
+    """Triton builds and names a tuple type for each shape that it checks or compares, several times an operation."""
+    describe_block, describe_tensor, equals = tl.block_type.__init__, tl.tensor.__init__, tl.tuple.__eq__
+    broadcast = interpreter.TritonSemantic.broadcast_impl_value
+    blocks: dict[tuple[str, str], dict[str, Any]] = {}
+    tensors: dict[str, dict[str, Any]] = {}
+    shapes: dict[str, Any] = {}
+
+    def remembered_block(self: Any, element_ty: Any, shape: Any) -> None:
+        key = str(element_ty), repr(getattr(shape, "values", shape))  # as text, since 2.0 equals 2 but is no size
+        if key not in blocks:
+            describe_block(self, element_ty, shape)
+            blocks[key] = dict(vars(self))
+        self.__dict__ = dict(blocks[key], element_ty=element_ty)
+
+    def remembered_tensor(self: Any, handle: Any, type: Any) -> None:
+        if type.name not in tensors:
+            describe_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self), shape=shapes.setdefault(repr(self.shape), self.shape))
+        self.__dict__ = dict(tensors[type.name], handle=handle, type=type, dtype=type.scalar)
+
+    def equals_directly(self: Any, other: Any) -> Any:
+        return tl.constexpr(self.values == other) if type(other) is list else equals(self, other)
+
+    def broadcast_if_needed(self: Any, a: Any, b: Any) -> Any:
+        return (a, b) if a.shape is b.shape else broadcast(self, a, b)
+
+    tl.block_type.__init__, tl.tensor.__init__ = remembered_block, remembered_tensor
+    tl.tuple.__eq__, interpreter.TritonSemantic.broadcast_impl_value = equals_directly, broadcast_if_needed
 
 
 @functools.cache
@@ -112,4 +135,5 @@ def enable_interpreter() -> None:
     _correct_casts(interpreter, tl)
     _correct_scalars(interpreter, tl)
     _quieten_and_hasten(interpreter)
-    _skip_repeated_work(interpreter, tl)
+    _skip_repeated_work(interpreter)
+    _remember_shapes(interpreter, tl)
