@@ -5,8 +5,10 @@ Its float casts round wrongly and do not saturate, and its `tl.maximum` keeps a 
 
 import dataclasses
 import functools
+import inspect
 import os
 import sys
+import types
 from typing import Any
 
 import ml_dtypes
@@ -57,7 +59,7 @@ def _correct_scalars(interpreter: Any, tl: Any) -> None:
     interpreter._patch_lang_tensor = patch_with_index
 
 
-def _quieten_and_hasten(interpreter: Any) -> None:
+def _quieten_and_hasten(interpreter: Any, tl: Any) -> None:
     run_grid = interpreter.GridExecutor.__call__
 
     def run_quietly(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,14 +69,8 @@ def _quieten_and_hasten(interpreter: Any) -> None:
     interpreter.GridExecutor.__call__ = run_quietly
     # The launch has already patched `triton.language`; patching it again on each helper call is most of the run time.
     interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
-    patch_language = interpreter._patch_lang
-
-    def patch_both_namespaces(_kernel: Any) -> Any:
-        import triton.language as tl
-
-        return patch_language(type("Scope", (), {"__globals__": {"tl": tl, "core": tl.core}}))
-
-    interpreter._patch_lang = patch_both_namespaces
+    patch_language, both = interpreter._patch_lang, types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
+    interpreter._patch_lang = lambda _kernel: patch_language(both)
 
 
 def _skip_repeated_work(interpreter: Any) -> None:
@@ -90,6 +86,48 @@ def _skip_repeated_work(interpreter: Any) -> None:
         return known_dtypes[name]
 
     interpreter._get_np_dtype = remembered_dtype
+
+
+def _remember_builtins(interpreter: Any, tl: Any) -> None:
+    """Each launch would search the language for its builtins, and wrap each one anew."""
+    builtin_names = functools.cache(lambda owner: [name for name, _ in inspect.getmembers(owner, tl.core.is_builtin)])
+    semantic = interpreter.interpreter_semantic
+
+    @functools.cache
+    def interpreted(builtin: Any) -> Any:
+        return lambda *args, _semantic=None, **kwargs: builtin(*args, _semantic=semantic, **kwargs)
+
+    def patch_builtins(owner: Any, _builder: Any, scope: Any) -> None:
+        for name in builtin_names(owner):
+            if tl.core.is_builtin(member := getattr(owner, name)):  # unless something has patched it already
+                scope.set_attr(owner, name, interpreted(member))
+
+    interpreter._patch_builtin = patch_builtins
+
+
+def _remember_derived_types(interpreter: Any, tl: Any) -> None:
+    """Each broadcast of a scalar derives two block types."""
+    with_element_ty, to_ir, builder = (
+        tl.block_type.with_element_ty,
+        tl.block_type.to_ir,
+        interpreter.interpreter_builder,
+    )
+    retyped: dict[tuple[str, str], Any] = {}
+    lowered: dict[str, Any] = {}
+
+    def remembered_retyping(self: Any, scalar: Any) -> Any:
+        if (key := (self.name, scalar.name)) not in retyped:
+            retyped[key] = with_element_ty(self, scalar)
+        return retyped[key]
+
+    def remembered_lowering(self: Any, target: Any) -> Any:
+        if target is not builder:
+            return to_ir(self, target)
+        if self.name not in lowered:
+            lowered[self.name] = to_ir(self, builder)
+        return lowered[self.name]
+
+    tl.block_type.with_element_ty, tl.block_type.to_ir = remembered_retyping, remembered_lowering
 
 
 def _remember_shapes(interpreter: Any, tl: Any) -> None:
@@ -134,6 +172,8 @@ def enable_interpreter() -> None:
 
     _correct_casts(interpreter, tl)
     _correct_scalars(interpreter, tl)
-    _quieten_and_hasten(interpreter)
+    _quieten_and_hasten(interpreter, tl)
     _skip_repeated_work(interpreter)
+    _remember_builtins(interpreter, tl)
+    _remember_derived_types(interpreter, tl)
     _remember_shapes(interpreter, tl)

@@ -2,6 +2,7 @@
 
 import datetime
 import faulthandler
+import gc
 import importlib
 import importlib.util
 import json
@@ -64,6 +65,7 @@ def main(folder, world_size, backend, device, *checks):
         importlib.import_module("torch._dynamo")
         for check in checks:  # imported once, before the ranks are forked
             _function(check)
+        gc.freeze()  # or each rank's garbage collections walk, and so copy, all of that
     arguments = Path(folder), int(world_size), backend, device, checks
     start_method = "fork" if device == "cpu" else "spawn"
     torch.multiprocessing.start_processes(_run_rank, arguments, int(world_size), start_method=start_method)

@@ -1,13 +1,9 @@
 """What the parallel code asks of a module that has no process group."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 
 import te_norms as te
-from tests.parallel.launch import ROOT
 
 
 @pytest.mark.parametrize(
@@ -51,8 +47,3 @@ def test_split_weights_get_their_delayed_gradients_under_no_grad():
     with torch.no_grad():
         linear.backward_dw()
     torch.testing.assert_close(linear.b_weight.grad, x.sum(0).expand(6, 8))
-
-
-def test_importing_te_norms_leaves_dtensor_unimported():
-    program = "import sys, te_norms; sys.exit('torch.distributed.tensor' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT, timeout=200).returncode == 0

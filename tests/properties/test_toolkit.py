@@ -1,8 +1,6 @@
 """`te_norms.testing` accepts what is right, and says what is wrong with the rest."""
 
 import functools
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -27,11 +25,6 @@ def _little_shrinking(monkeypatch):
 
 def codes(*values, dtype=E4M3):
     return torch.tensor(values, dtype=torch.uint8).view(dtype)
-
-
-def test_importing_it_leaves_triton_alone():
-    script = "import sys, te_norms.testing.properties; sys.exit('triton' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def test_code_distance():

@@ -31,9 +31,14 @@ def test_a_bare_name_is_refused(name):
     assert f"ImportError: import this package as te_norms.{name}" in run_python(f"import {name}").stderr
 
 
-def test_importing_loads_no_triton_and_starts_no_cuda():
-    result = run_python("import sys, torch, te_norms; print('triton' in sys.modules, torch.cuda.is_initialized())")
-    assert result.stdout.split() == ["False", "False"], result.stderr
+def test_importing_loads_no_triton_or_dtensor_and_starts_no_cuda():
+    result = run_python(
+        "import sys, torch, te_norms\n"
+        "print('triton' in sys.modules, 'torch.distributed.tensor' in sys.modules, torch.cuda.is_initialized())\n"
+        "import te_norms.testing.properties\n"
+        "print('triton' in sys.modules)"
+    )
+    assert result.stdout.split() == ["False"] * 4, result.stderr
 
 
 def test_fp8_runs_where_triton_cannot_be_imported():
