@@ -48,10 +48,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in ("test_offline_compile.py", "test_gloo.py"))
 
 
-def pytest_collection_finish():
+def pytest_collection_finish(session):
     """Each full garbage collection would otherwise walk all that torch, transformers and the tests have imported."""
     gc.collect()
     gc.freeze()
+    session.config.add_cleanup(gc.unfreeze)  # or Triton 3.9 reports leaks at exit
 
 
 def pytest_runtest_setup(item):
