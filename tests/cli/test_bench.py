@@ -5,12 +5,13 @@ import importlib.util
 import itertools
 import json
 import statistics
+import threading
 
 import pytest
 import torch
 
 from te_norms.cli import bench, main
-from te_norms.cli.bench import blocks, kernel_ops, kernels, modules, peers, timing, warm
+from te_norms.cli.bench import blocks, experts, kernel_ops, kernels, modules, moe_layers, peers, timing, warm
 from te_norms.cli.bench.plan import OURS, Entrant, Row, Settings, Work
 from te_norms.cli.bench.report import Report
 from te_norms.cli.bench.tables import TABLES, Table
@@ -138,6 +139,42 @@ def test_jobs_table(tmp_path):
     assert ours["speedup"]["eager_bf16"] == plain["microseconds"] / ours["microseconds"]
 
 
+@pytest.mark.parametrize("sizes", experts.CASES.values(), ids=experts.CASES)
+def test_groups_vary_by_half_of_their_mean_in_whole_tiles(sizes):
+    counts, mean = experts.group_sizes(sizes.rows, sizes.experts), sizes.rows // sizes.experts
+    assert (len(counts), sum(counts)) == (sizes.experts, sizes.rows) and max(counts) >= 1.25 * mean
+    assert all(mean / 2 <= count <= 1.5 * mean and count % 128 == 0 for count in counts)
+
+
+def test_the_plain_experts_are_the_same_function_as_ours():
+    ours, plain = (experts.mlp(library, experts.Sizes(64, 4, 32, 16), CPU).float() for library in (OURS, "torch"))
+    plain.load_state_dict({"fc1": ours.fc1_weight.detach().normal_(std=0.2), "fc2": ours.fc2_weight})
+    x, counts = torch.randn(64, 32), torch.tensor([8, 24, 16, 16])
+    torch.testing.assert_close(plain(x, counts=counts), ours(x, counts=counts))
+
+
+def test_the_sorted_experts_have_every_recipe(tmp_path):
+    status, data = run_tiny(tmp_path, "experts", cases=("mixtral-experts",))
+    assert (status, errors_in(data)) == (0, [])
+    assert set(rows_of(data, "experts")["mixtral-experts"]) == {"torch", *(f"ours {recipe}" for recipe in RECIPES)}
+
+
+def test_the_layers_of_experts_run_converted(tmp_path):
+    pytest.importorskip("transformers", "5")
+    status, data = run_tiny(tmp_path, "experts", cases=(moe_layers.NAME,), recipes=("current",))
+    assert (status, errors_in(data)) == (0, [])
+    assert set(rows_of(data, "experts")[moe_layers.NAME]) == {"torch", "ours current"}
+
+
+def test_liger_counts_as_bf16():
+    times = {Entrant("torch"): 80, Entrant("liger"): 60, Entrant(OURS, "current"): 20}
+    report = Report(None, {}, [], bandwidth=1e6)
+    report.start_table("experts")
+    cells = [timing.Cell(entrant, [time]) for entrant, time in times.items()]
+    report.add_row("experts", Row("case", (1,), list(times), None), cells)
+    assert rows_of(report.data, "experts")["case"]["ours current"]["speedup"] == {"eager_bf16": 4, "best_bf16": 3}
+
+
 def test_ratios_are_taken_within_a_recipe(tmp_path):
     times = {
         Entrant("torch"): 120,
@@ -208,6 +245,14 @@ def test_warming_takes_the_compiled_contenders_first():
     settings = dataclasses.replace(TINY, peers=tuple(peers.PEERS), cases=("small-mlp",), recipes=("current",))
     names = [job[3].name for job in warm.jobs_for(settings, ["modules"])]
     assert names == ["torch compiled", "torchao current compiled", "ours current"]
+
+
+@pytest.mark.parametrize(("gib", "left"), [(5, 2), (6, 1), (100, 0)])
+def test_a_large_row_leaves_fewer_shares_of_memory_to_the_other_workers(gib, left):
+    memory = warm._Memory(threading, 3)
+    with memory.reserved(gib):
+        assert sum(memory.free.acquire(False) for _ in range(4)) == left
+    assert sum(memory.free.acquire(False) for _ in range(4)) == 3 - left
 
 
 def test_warming_runs_in_worker_processes(capsys):

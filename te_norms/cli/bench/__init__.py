@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from te_norms.cli import UsageError
-from te_norms.cli.bench import jobs, kernels, model, modules, peers, timing, warm
+from te_norms.cli.bench import experts, jobs, kernels, model, modules, moe_layers, peers, timing, warm
 from te_norms.cli.bench.plan import OURS, WIDTHS, Settings
 from te_norms.cli.bench.report import Report
 from te_norms.cli.bench.tables import TABLES
@@ -34,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     names("--tables", list(TABLES), "the tables, in the order to run them")
     names("--ops", kernels.OPS, "rows of the kernel table")
-    names("--cases", [*modules.NAMES, *model.CASES, *jobs.CASES], "rows of the module, model and jobs tables")
+    cases = [*modules.NAMES, *model.CASES, *jobs.CASES, *experts.NAMES]
+    names("--cases", cases, "rows of the module, model, jobs and experts tables")
     names("--recipes", list(RECIPES), "by default all for one block, and otherwise the main ones")
     names("--peers", list(peers.PEERS), "by default all that are installed; with no name, none", nargs="*")
     number("--widths", None, f"of the norm kernels (default: {' '.join(map(str, WIDTHS))})", "+")
@@ -55,6 +56,7 @@ def _chosen_tables(arguments: argparse.Namespace) -> list[str]:
         "modules": "--cases" if cases & set(modules.NAMES) else None,
         "model": "--cases" if cases & set(model.CASES) else None,
         "jobs": "--cases" if cases & set(jobs.CASES) else None,
+        "experts": "--cases" if cases & set(experts.NAMES) else None,
     }
     tables = arguments.tables or [table for table, flag in filtered.items() if flag] or TABLES
     for table, flag in filtered.items():
@@ -101,7 +103,9 @@ def benchmark(
     warm_seconds: float = 300,
 ) -> int:
     """Returns 1 if te_norms failed anywhere. A peer's failure is only reported."""
-    if "jobs" in tables or ("model" in tables and model.HUGGING_FACE in (settings.cases or model.CASES)):
+    os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")  # read on import; Liger warns that tuning can exhaust memory
+    hugging_face = {"jobs": jobs.CASES, "model": [model.HUGGING_FACE], "experts": [moe_layers.NAME]}
+    if any(not settings.cases or case in settings.cases for table in tables for case in hugging_face.get(table, ())):
         settings = dataclasses.replace(settings, peers=(*settings.peers, "transformers"))
     for table in tables:
         if not any(TABLES[table].rows(settings)):

@@ -87,6 +87,7 @@ class Row(NamedTuple):
     least_bytes: int | None = None  # the fewest bytes that one call must move
     in_mean: bool = False  # counts towards the geometric mean against Transformer Engine
     profiled: bool = True
+    warming_gib: int = 5  # the most that a process needs to compile one contender, with its CUDA context
 
 
 def runnable(settings: Settings, entrants: Sequence[Entrant]) -> list[Entrant]:

@@ -29,6 +29,7 @@ def _rivals(entrant: Entrant, cells: list[Cell]) -> dict[str, Cell]:
         for cell in bf16:
             if cell.microseconds and not cell.entrant.compiled:
                 rivals["eager_bf16"] = cell
+        bf16 += [cell for cell in cells if cell.entrant[:2] == ("liger", None)]
         if all(cell.microseconds for cell in bf16):
             rivals["best_bf16"] = min(bf16, key=lambda cell: cell.microseconds or 0)
     return rivals

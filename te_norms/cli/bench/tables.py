@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from te_norms.cli.bench import jobs, kernels, model, modules, norms
+from te_norms.cli.bench import experts, jobs, kernels, model, modules, norms
 from te_norms.cli.bench.plan import Row, Settings
 
 
@@ -23,4 +23,5 @@ TABLES = {
     "modules": Table(modules.rows, "forward and backward (tokens x hidden x ffn or outputs); torch is bf16"),
     "model": Table(model.rows, "four decoder layers (batch x sequence x hidden x ffn); torch is bf16"),
     "jobs": Table(jobs.rows, "Hugging Face models (batch x sequence); torch is bf16"),
+    "experts": Table(experts.rows, "forward and backward (rows x experts x hidden x ffn); torch and liger are bf16"),
 }

@@ -151,6 +151,7 @@ def _held_mib(work: Work, device: torch.device) -> float | None:
 def _peak_mib(work: Work, device: torch.device) -> float | None:
     if not work.reports_peak or device.type != "cuda":
         return None
+    gc.collect()  # the model that an earlier row shared
     torch.cuda.reset_peak_memory_stats(device)
     work.calls[0]()
     return torch.cuda.max_memory_allocated(device) / MIB
