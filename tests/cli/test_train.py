@@ -15,7 +15,7 @@ import torch
 from torch.distributed.checkpoint import FileSystemReader
 
 from te_norms.cli import main
-from te_norms.cli.train import loop
+from te_norms.cli.train import loop, model
 from te_norms.cli.train.arguments import RECIPE_NAMES
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -71,6 +71,31 @@ def test_every_recipe_learns_as_bf16_does(train, capsys):
         assert f"{row['held_out_loss']:.4f}" in lines[name]
 
 
+def test_a_mixture_learns_under_every_recipe(train, capsys):
+    bf16, *fp8 = train("--experts 3 --recipe all")
+    assert "(2 of 3 experts for each token)" in capsys.readouterr().out
+    assert bf16[-1] < 0.8 * bf16[0]
+    for losses in fp8:
+        assert losses != bf16
+        assert losses == pytest.approx(bf16, rel=0.01)
+
+
+def test_the_routers_loss_trains_but_is_not_reported(train, monkeypatch):
+    run = "--experts 3 --top-k 1 --recipe bf16 --steps 2"
+    (usual,) = train(run)
+    monkeypatch.setattr(model, "IMBALANCE_WEIGHT", 100.0)
+    (heavy,) = train(run)
+    assert heavy[0] == usual[0] and heavy[1] != usual[1] and heavy[-1] < 10
+
+
+def test_a_mixture_resumes_as_itself_alone(train, error_of):
+    saving = "--recipe delayed --steps 3 --checkpoint saved --resume"
+    train(f"{saving} --experts 3 --stop-at 2")
+    assert "experts was 3 and is 0" in error_of(saving)
+    assert "top_k was 2 and is 1" in error_of(f"{saving} --experts 3 --top-k 1")
+    assert train(f"{saving} --experts 3") == train("--recipe delayed --steps 3 --experts 3")
+
+
 def test_progress_and_plot(options, capsys):
     pytest.importorskip("matplotlib")
     options.remove("--quiet")
@@ -83,11 +108,12 @@ def test_parallel_jobs_change_no_result(train):
     assert train("--jobs 2") == train("")
 
 
-def test_compiled_blocks_track_eager(train, monkeypatch):
+@pytest.mark.parametrize(("size", "count"), [("--layers 3", 2), ("--experts 3 --steps 3", 1)])
+def test_compiled_blocks_track_eager(train, monkeypatch, size, count):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    (compiled,), (eager,) = train("--recipe delayed --layers 3 --compile"), train("--recipe delayed --layers 3")
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs + 2  # the first block has no residual
+    (compiled,), (eager,) = train(f"--recipe delayed {size} --compile"), train(f"--recipe delayed {size}")
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs + count  # the first block has no residual
     assert compiled == pytest.approx(eager, rel=1e-3)
 
 
@@ -229,6 +255,10 @@ def test_malformed_settings_are_refused(released_settings, error_of, message):
     assert message in error_of(RELEASED)
 
 
+def test_a_dense_run_does_not_resume_as_a_mixture(released_settings, error_of):
+    assert "experts was 0 and is 4" in error_of(f"{RELEASED} --experts 4")
+
+
 def test_a_step_outside_the_run_is_refused(released_settings, error_of):
     released_settings.parent.rename("saved/delayed-seed0/step-7")
     assert "the run has steps 1 to 6" in error_of(RELEASED)
@@ -284,10 +314,11 @@ def torchrun(ranks, *program):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
 
 
-def test_fsdp_under_torchrun_matches_one_process_and_resumes_on_one(options, train, default_device):
+@pytest.mark.parametrize("size", ["", pytest.param("--experts 3", marks=pytest.mark.gpu)])
+def test_fsdp_under_torchrun_matches_one_process_and_resumes_on_one(options, train, default_device, size):
     """Two ranks on gloo, or one on NCCL."""
     ranks = 1 if default_device.type == "cuda" else 2
-    run = f"--recipe delayed --device {default_device.type}"
+    run = f"--recipe delayed --device {default_device.type} {size}"
     saving = "--checkpoint saved --stop-at 3 --save-every 2"
     result = torchrun(ranks, "-m", "te_norms", *options, *run.split(), *saving.split())
     assert result.returncode == 0, result.stderr
@@ -332,6 +363,10 @@ def test_python_does_not_shut_down_beside_the_threads_of_gloo(options):
         ("--steps 0", "--steps must be positive"),
         (f"--steps {2**63}", "--steps must be at most"),
         ("--lr nan", "--lr must be positive"),
+        ("--experts 0", "--experts must be positive"),
+        ("--experts 4 --top-k 0", "--top-k must be positive"),
+        ("--top-k 2", "--top-k needs --experts"),
+        ("--experts 2 --top-k 3", "--top-k 3 is more than the number of experts, 2"),
         ("--seeds -1", "a seed must be"),
         ("--resume", "--resume needs --checkpoint"),
         ("--save-every 2", "--save-every needs --checkpoint"),

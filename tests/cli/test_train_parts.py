@@ -7,7 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from te_norms.cli.train import batches, corpus, meters
+import te_norms as te
+from te_norms.cli.train import batches, corpus, loop, meters
+from te_norms.cli.train.mixture import imbalance
 from te_norms.cli.train.model import LanguageModel
 from te_norms.cli.train.ranks import Ranks
 from te_norms.cli.train.settings import PRESETS
@@ -110,7 +112,18 @@ def test_the_small_preset_has_over_20m_parameters():
     assert sum(parameter.numel() for parameter in model.parameters()) == 21_500_928
 
 
-def plain_llama(model, tokens):
+def plain_mlp(x, fc1_weight, fc2_weight):
+    gate, up = (x @ fc1_weight.T).chunk(2, -1)
+    return (F.silu(gate) * up) @ fc2_weight.T
+
+
+def plain_mixture(block, x, chosen):
+    weights = block.router(x).softmax(-1) * F.one_hot(chosen, block.experts.num_experts).sum(-2)
+    each = [plain_mlp(x, *pair) for pair in zip(block.experts.fc1_weight, block.experts.fc2_weight, strict=True)]
+    return (torch.stack(each, -1) * weights[:, :, None]).sum(-1)
+
+
+def plain_llama(model, tokens, chosen=None):
     def norm(x, weight):
         return F.rms_norm(x, weight.shape, 1 + weight, 1e-5)
 
@@ -121,23 +134,64 @@ def plain_llama(model, tokens):
 
     h = model.embedding(tokens)
     for block in model.blocks:
-        attention, mlp = block.self_attention, block.layernorm_mlp
+        attention = block.self_attention
         qkv = norm(h, attention.layernorm_qkv.layer_norm_weight) @ attention.layernorm_qkv.weight.T
         q, k, v = (part.unflatten(-1, (SIZE.heads, -1)).transpose(1, 2) for part in qkv.chunk(3, -1))
         attended = F.scaled_dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
         h = h + attended.transpose(1, 2).flatten(2) @ attention.proj.weight.T
-        gate, up = (norm(h, mlp.layer_norm_weight) @ mlp.fc1_weight.T).chunk(2, -1)
-        h = h + (F.silu(gate) * up) @ mlp.fc2_weight.T
+        if chosen:
+            h = h + plain_mixture(block, norm(h, block.norm.weight), chosen[block.router])
+        else:
+            mlp = block.layernorm_mlp
+            h = h + plain_mlp(norm(h, mlp.layer_norm_weight), mlp.fc1_weight, mlp.fc2_weight)
     return model.head(norm(h, model.norm.weight))
 
 
-def test_the_model_is_a_llama():
-    model, sequences = LanguageModel(SIZE, CPU), torch.randint(256, (4, 16))
-    expected = F.cross_entropy(plain_llama(model, sequences[:, :-1]).transpose(1, 2), sequences[:, 1:])
-    loss, parameters = model(sequences), list(model.parameters())
+@pytest.mark.parametrize(("experts", "top_k"), [(0, 0), (4, 2), (3, 1)])
+def test_the_model_is_a_llama(experts, top_k):
+    model, sequences = LanguageModel(SIZE._replace(experts=experts, top_k=top_k), CPU), torch.randint(256, (4, 16))
+    chosen = {}  # the reference follows these, since rounding may turn a close choice
+
+    def note_choices(router, _, scores):
+        assert scores.dtype == torch.float32
+        chosen.setdefault(router, scores.topk(top_k).indices)
+
+    for block in model.blocks if experts else ():
+        block.router.register_forward_hook(note_choices)
+    loss, parameters = model(sequences)[0], list(model.parameters())
+    expected = F.cross_entropy(plain_llama(model, sequences[:, :-1], chosen).transpose(1, 2), sequences[:, 1:])
     assert loss.item() == pytest.approx(expected.item(), rel=1e-3)
     for ours, theirs in zip(*(torch.autograd.grad(value, parameters) for value in (loss, expected)), strict=True):
         assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+def test_imbalance_is_taken_in_each_sequence_and_favours_idle_experts():
+    probabilities = torch.tensor([[0.4, 0.3, 0.2, 0.1], [0.1, 0.2, 0.3, 0.4]])
+
+    def of(*sequences):
+        rows = probabilities[torch.tensor(sequences)].requires_grad_()
+        loss = imbalance(rows, rows.topk(2).indices)
+        return loss.item(), torch.autograd.grad(loss, rows)[0][0, 0].tolist()
+
+    assert of([0, 1]) == (pytest.approx(1), [0.5] * 4)
+    assert of([0, 0]) == (pytest.approx(1.4), [1, 1, 0, 0])
+    assert of([0, 0], [1, 1])[0] == pytest.approx(1.4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", [None, "delayed", "current", "rowwise", "blockwise", "mxfp8"])
+def test_a_step_of_a_mixture_does_not_wait_for_the_device(recipe, default_device):
+    model = LanguageModel(PRESETS["small-moe"], default_device)
+    te.set_recipe(model, recipe)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    batch = torch.randint(256, (4, 129), device=default_device)
+    losses = [loop.take_step(model, optimizer, batch, 1e-4) for _ in range(4)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses += [loop.take_step(model, optimizer, batch, 1e-4) for _ in range(2)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert losses[-1] < losses[0]
 
 
 def test_the_rate_leaves_out_warm_up_and_saves(monkeypatch):

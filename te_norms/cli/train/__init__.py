@@ -81,8 +81,9 @@ def _report(arguments: argparse.Namespace, job: Job, inputs: dict[str, Any], res
     size, device = job.size, job.ranks.device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     steps = max(len(result.training_losses) for result in results)
+    mixture = f" ({size.top_k} of {size.experts} experts for each token)" if size.experts else ""
     print(
-        f"\n{results[0].parameters:,} parameters, {steps:,} steps of {size.tokens_per_step:,} tokens "
+        f"\n{results[0].parameters:,} parameters{mixture}, {steps:,} steps of {size.tokens_per_step:,} tokens "
         f"({steps * size.batch / len(job.training):.2f} passes over the corpus), "
         f"{name}{f', FSDP2 on {job.ranks.world_size} rank(s)' * job.ranks.distributed}"
     )
@@ -106,7 +107,7 @@ def _run(arguments: argparse.Namespace) -> int:
     text, notes = _read_text(arguments, ranks)
     last_step = arguments.stop_at or size.steps
     job = Job(size, *split(text, size), ranks, arguments.compile, last_step, arguments.save_every, arguments.quiet)
-    settings = {**size._asdict(), "corpus_bytes": len(text), "corpus_sha256": _sha256(text)}
+    settings = {**size.as_settings(), "corpus_bytes": len(text), "corpus_sha256": _sha256(text)}
     runs = {run: _checkpoints(arguments, run, settings, ranks) for run in chosen_runs(arguments)}
 
     results = _train_all(job, runs, min(arguments.jobs, len(runs)))

@@ -19,7 +19,10 @@ OVERRIDES = {
     "context": "bytes a sequence",
     "layers": "transformer blocks",
     "lr": "peak learning rate",
+    "experts": "make each MLP a mixture of this many",
+    "top_k": "experts for each token (default: 2)",
 }
+DEFAULT_TOP_K = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("size", "The options after --preset replace its values.").add_argument
     add("--preset", choices=PRESETS, help="default: medium on a GPU, tiny on the CPU")
     for name, meaning in OVERRIDES.items():
-        add(f"--{name}", type=Size.__annotations__[name], help=meaning)
+        add(_flag(name), type=Size.__annotations__[name], help=meaning)
 
     add = parser.add_argument_group("execution", "Under torchrun, the model is sharded with FSDP2.").add_argument
     add("--device", choices=("cuda", "cpu"), help="default: cuda if there is one")
@@ -53,7 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def chosen_size(arguments: argparse.Namespace, ranks: Ranks) -> Size:
     preset = PRESETS[arguments.preset or ("medium" if ranks.device.type == "cuda" else "tiny")]
-    return preset._replace(**{name: value for name in OVERRIDES if (value := getattr(arguments, name)) is not None})
+    size = preset._replace(**{name: value for name in OVERRIDES if (value := getattr(arguments, name)) is not None})
+    return size._replace(top_k=arguments.top_k or min(size.top_k or DEFAULT_TOP_K, size.experts))
 
 
 def chosen_runs(arguments: argparse.Namespace) -> list[Run]:
@@ -80,6 +84,10 @@ def check_arguments(arguments: argparse.Namespace, size: Size, ranks: Ranks) -> 
     for name in (*OVERRIDES, "jobs", "save_every", "stop_at"):
         if (value := getattr(arguments, name)) is not None and not 0 < value < math.inf:
             raise UsageError(f"{_flag(name)} must be positive, got {value}")
+    if size.top_k and not size.experts:
+        raise UsageError("--top-k needs --experts")
+    if size.top_k > size.experts:
+        raise UsageError(f"--top-k {size.top_k} is more than the number of experts, {size.experts}")
     if size.steps > sys.maxsize:
         raise UsageError(f"--steps must be at most {sys.maxsize}, got {size.steps}")
     if not all(0 <= seed < 2**32 for seed in arguments.seeds + arguments.bf16_seeds):

@@ -19,6 +19,7 @@ from te_norms.cli import UsageError
 from te_norms.cli.train.checksums import has_checksums, verify_checksums, write_checksums
 from te_norms.cli.train.json_files import read_object, write_object
 from te_norms.cli.train.ranks import Ranks
+from te_norms.cli.train.settings import Size
 
 SETTINGS_FILE = "settings.json"
 UNFINISHED = "unfinished"
@@ -96,10 +97,10 @@ class Checkpoints(NamedTuple):
                 print(f"te-norms train: {path} has no checksums, so damage to it may not show", file=sys.stderr)
 
     def _check_settings(self, path: Path) -> None:
-        theirs = saved_settings(self.folder)
-        if faults := list(_faults(theirs, self.settings)):
+        theirs, ours = Size._field_defaults | saved_settings(self.folder), Size._field_defaults | self.settings
+        if faults := list(_faults(theirs, ours)):
             raise UsageError(f"cannot read the checkpoint {path}: in {SETTINGS_FILE}, {'; '.join(faults)}")
-        changes = [f"{key} was {theirs[key]} and is {new}" for key, new in self.settings.items() if theirs[key] != new]
+        changes = [f"{key} was {theirs[key]} and is {new}" for key, new in ours.items() if theirs[key] != new]
         if changes:
             raise UsageError(f"cannot resume from {path}: {'; '.join(changes)}")
 

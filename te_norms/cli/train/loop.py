@@ -67,8 +67,8 @@ def build_model(job: Job, run: Run) -> LanguageModel:
 def take_step(model: LanguageModel, optimizer: torch.optim.Optimizer, batch: Tensor, lr: float) -> Tensor:
     group = optimizer.param_groups[0]
     group["lr"] = lr
-    loss = model(batch)
-    loss.backward()
+    loss, objective = model(batch)
+    objective.backward()
     torch.nn.utils.clip_grad_norm_(group["params"], 1.0)
     optimizer.step()
     optimizer.zero_grad()
@@ -78,7 +78,7 @@ def take_step(model: LanguageModel, optimizer: torch.optim.Optimizer, batch: Ten
 def held_out_loss(model: LanguageModel, job: Job) -> float:
     te.update_scales(model)  # as a save does, so that saving changes no result
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):  # too few batches to repay more graphs
-        losses = torch.stack([model(batch) for batch in job.ranks.share(job.held_out)])
+        losses = torch.stack([model(batch)[0] for batch in job.ranks.share(job.held_out)])
     return job.ranks.mean(losses.mean()).item()
 
 
