@@ -44,7 +44,7 @@ def across_ranks(experts, x, top_k_index, top_k_weights):
     return moe_unpermute(rows, row_id_map, top_k_weights, map_type="index")
 
 
-def train(device):
+def train(device, steps=20):
     torch.manual_seed(0)  # every rank has the same router
     router = torch.nn.Linear(64, 4 * dist.get_world_size(), device=device)
     router = torch.nn.parallel.DistributedDataParallel(router)
@@ -54,7 +54,7 @@ def train(device):
     x = torch.randn(32, 64, device=device)
 
     optimizer, losses = torch.optim.Adam([*router.parameters(), *experts.parameters()], lr=1e-2), []
-    for _ in range(10):
+    for _ in range(steps):
         weights, index = router(x).softmax(-1).topk(2)
         with torch.autocast(x.device.type, torch.bfloat16):
             loss = torch.nn.functional.mse_loss(across_ranks(experts, x, index, weights), x.sin())

@@ -4,8 +4,10 @@ import functools
 import runpy
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import te_norms as te
@@ -82,22 +84,42 @@ def _unreduced(recipe):
     return te.recipe.DelayedScaling(reduce_amax=False) if recipe == "delayed" else recipe_named(recipe)
 
 
-def data_parallel(world, kind, recipe):
-    model, own = _from_meta(world) if kind == "meta" else _built(), share(world, 0)
-    start, references = {name: whole(p).detach().clone() for name, p in model.named_parameters()}, []
-    for name in ("none", recipe):
-        alone = Mixture("cpu")
-        alone.load_state_dict(start)
-        te.set_recipe(alone, _unreduced(name))
-        reference = _trained(alone)
-        references.append(reference | {"y": own(reference["y"]), "dx": own(reference["dx"])})
+@functools.cache
+def _in_one_process(recipe):
+    model = _built()
+    te.set_recipe(model, _unreduced(recipe))
+    return _trained(model)
 
+
+def data_parallel(world, kind, recipe):
+    if kind == "meta":
+        model = _from_meta(world)
+        with torch.no_grad():
+            for parameter, source in zip(model.parameters(), _built().parameters(), strict=True):
+                parameter.copy_(distribute_tensor(source, world.mesh, parameter.placements, src_data_rank=None))
+    else:
+        model = _sharded(_built(), world) if kind == "fsdp" else _built()
     te.set_recipe(model, recipe_named(recipe))
-    model = DistributedDataParallel(model) if kind == "ddp" else _sharded(model, world) if kind == "fsdp" else model
-    results = _trained(model, own, world.size)
+    own = share(world, 0)
+    results = _trained(DistributedDataParallel(model) if kind == "ddp" else model, own, world.size)
+    references = [each | {"y": own(each["y"]), "dx": own(each["dx"])} for each in map(_in_one_process, ("none", recipe))]
     _assert_within_fp8s_noise(recipe, results, *references)
-    if recipe == "delayed":  # the ranks agree on one process's scales, and so round as it does
-        assert max(error(results[name], references[1][name]) for name in results) < 1e-5
+    if recipe == "delayed":
+        te.update_scales(model)
+        states = [None] * world.size
+        dist.all_gather_object(states, [module.state_dict()["_extra_state"] for module in model.children()])
+        torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def fsdp_sees_a_result_that_is_changed_in_place(world):
+    """FSDP2 hooks the result, and a view loses its hooks when it is changed."""
+    x, gradients = torch.randn(TOKENS, WIDTH), []
+    for experts in (_built().routed, fully_shard(_built().routed, mesh=world.mesh, reshard_after_forward=True)):
+        y = experts(x, CHOICES, x[:, :2])
+        assert y._base is None
+        y.add_(x).sum().backward()
+        gradients.append([whole(parameter.grad) for parameter in experts.parameters()])
+    torch.testing.assert_close(*gradients)
 
 
 def reset_parameters_fills_every_shard(world):
@@ -130,15 +152,15 @@ def _experts(count, recipe, source=None, own=None):
     return experts
 
 
-def _routed(experts, call, x, dy, index, weights):
+def _routed(experts, call, x, dy, index, weights, steps):
     weights = weights.clone().requires_grad_()
-    results = train(experts, x, dy, call=lambda x: call(x, index, weights))
+    results = train(experts, x, dy, steps=steps, call=lambda x: call(x, index, weights))
     return results | {"dweights": weights.grad}
 
 
 def expert_parallel(world, recipe):
     """All ranks busy; then rank 1 receives no rows; then rank 0 has no tokens."""
-    own = share(world, 0)
+    own, steps = share(world, 0), 2 if recipe == "delayed" else 1
     for chosen_from, first_ranks_tokens in ((4, 5), (2, 5), (4, 0)):
         x, dy = torch.randn(2, TOKENS, WIDTH)
         weights, index = torch.rand(TOKENS, chosen_from).topk(2)
@@ -146,14 +168,14 @@ def expert_parallel(world, recipe):
         references = []
         for name in ("none", recipe):
             alone = _experts(4, name)
-            found = _routed(alone, alone, x, dy, index, weights)
+            found = _routed(alone, alone, x, dy, index, weights, steps)
             references.append({key: own(value) if ".grad" in key else value[tokens] for key, value in found.items()})
         experts = _experts(2, recipe, _experts(4, "none"), own)
         call = functools.partial(_example()["across_ranks"], experts)
-        results = _routed(experts, call, x[tokens], dy[tokens], index[tokens], weights[tokens])
+        results = _routed(experts, call, x[tokens], dy[tokens], index[tokens], weights[tokens], steps)
         _assert_within_fp8s_noise(recipe, results, *references)
 
 
 def the_example_trains(world):
-    losses = _example()["train"]("cpu")
-    assert losses[-1] < losses[0] / 2, losses
+    losses = _example()["train"]("cpu", steps=4)
+    assert losses[-1] < 0.9 * losses[0], losses

@@ -47,6 +47,7 @@ TWO_RANKS = [
     "layers.a_path_is_dropped_on_every_rank_or_none",
     "layers.fsdp_matches_one_process",
     *(f"experts.data_parallel-{kind}-{recipe}" for kind in ("ddp", "fsdp", "meta") for recipe in RECIPES[:3]),
+    "experts.fsdp_sees_a_result_that_is_changed_in_place",
     "experts.reset_parameters_fills_every_shard",
     "experts.experts_from_meta_differ_between_ranks",
     *(f"experts.expert_parallel-{recipe}" for recipe in RECIPES[:3]),
