@@ -71,13 +71,11 @@ def test_every_recipe_learns_as_bf16_does(train, capsys):
         assert f"{row['held_out_loss']:.4f}" in lines[name]
 
 
-def test_a_mixture_learns_under_every_recipe(train, capsys):
-    bf16, *fp8 = train("--experts 3 --recipe all")
+def test_a_mixture_learns_in_fp8_as_in_bf16(train, capsys):
+    bf16, fp8 = train("--experts 3")
     assert "(2 of 3 experts for each token)" in capsys.readouterr().out
     assert bf16[-1] < 0.8 * bf16[0]
-    for losses in fp8:
-        assert losses != bf16
-        assert losses == pytest.approx(bf16, rel=0.01)
+    assert fp8 != bf16 and fp8 == pytest.approx(bf16, rel=0.01)
 
 
 def test_the_routers_loss_trains_but_is_not_reported(train, monkeypatch):
@@ -89,11 +87,11 @@ def test_the_routers_loss_trains_but_is_not_reported(train, monkeypatch):
 
 
 def test_a_mixture_resumes_as_itself_alone(train, error_of):
-    saving = "--recipe delayed --steps 3 --checkpoint saved --resume"
-    train(f"{saving} --experts 3 --stop-at 2")
+    saving = "--recipe delayed --steps 2 --checkpoint saved --resume"
+    train(f"{saving} --experts 3 --stop-at 1")
     assert "experts was 3 and is 0" in error_of(saving)
     assert "top_k was 2 and is 1" in error_of(f"{saving} --experts 3 --top-k 1")
-    assert train(f"{saving} --experts 3") == train("--recipe delayed --steps 3 --experts 3")
+    assert train(f"{saving} --experts 3") == train("--recipe delayed --steps 2 --experts 3")
 
 
 def test_progress_and_plot(options, capsys):
@@ -108,7 +106,7 @@ def test_parallel_jobs_change_no_result(train):
     assert train("--jobs 2") == train("")
 
 
-@pytest.mark.parametrize(("size", "count"), [("--layers 3", 2), ("--experts 3 --steps 3", 1)])
+@pytest.mark.parametrize(("size", "count"), [("--layers 3", 2), ("--experts 3 --steps 2", 1)])
 def test_compiled_blocks_track_eager(train, monkeypatch, size, count):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]

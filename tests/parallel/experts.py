@@ -102,7 +102,9 @@ def data_parallel(world, kind, recipe):
     te.set_recipe(model, recipe_named(recipe))
     own = share(world, 0)
     results = _trained(DistributedDataParallel(model) if kind == "ddp" else model, own, world.size)
-    references = [each | {"y": own(each["y"]), "dx": own(each["dx"])} for each in map(_in_one_process, ("none", recipe))]
+    references = [
+        each | {"y": own(each["y"]), "dx": own(each["dx"])} for each in map(_in_one_process, ("none", recipe))
+    ]
     _assert_within_fp8s_noise(recipe, results, *references)
     if recipe == "delayed":
         te.update_scales(model)
