@@ -12,6 +12,8 @@ from te_norms.modules.base import FP8Module
 from te_norms.modules.binding import fp8_modules, set_recipe
 from te_norms.modules.conversion import head
 from te_norms.modules.conversion.bound import REPLICATE
+from te_norms.modules.conversion.converted_experts import ConvertedExperts
+from te_norms.modules.conversion.experts_probe import has_experts_interface
 from te_norms.modules.conversion.fast_path import leave_fast_paths
 from te_norms.modules.conversion.fusion import ConvertedMLP, LayerForward, joined_linears, layer_forward_of
 from te_norms.modules.conversion.leaves import ConvertedLinear, ConvertedNorm
@@ -19,7 +21,7 @@ from te_norms.modules.conversion.ownership import HOOKED_FORWARD, drop_leftover_
 from te_norms.modules.conversion.report import FUSED, LEFT, SWAPPED, Entry, Report
 from te_norms.modules.conversion.selection import SKIPPED, Skip, exclusions
 from te_norms.modules.conversion.structure import is_linear
-from te_norms.modules.conversion.survey import Verdict, Verdicts, survey
+from te_norms.modules.conversion.survey import WITH_GEMMS, Verdict, Verdicts, survey
 from te_norms.modules.conversion.swap import Swapped, can_unswap, original_class, swap, unswap
 from te_norms.modules.conversion.work import Weight, fp8_share, weights_of
 from te_norms.quantization.recipes import Recipe, as_recipe
@@ -32,7 +34,8 @@ def is_converted(module: nn.Module) -> bool:
 
 def _is_fused(module: nn.Module) -> bool:
     """Whether an earlier verdict changed it."""
-    return isinstance(module, (ConvertedLinear, ConvertedNorm, ConvertedMLP)) or layer_forward_of(module) is not None
+    mixins = ConvertedLinear, ConvertedNorm, ConvertedMLP, ConvertedExperts
+    return isinstance(module, mixins) or layer_forward_of(module) is not None
 
 
 def _check_revertible(named: list[tuple[str, nn.Module]]) -> None:
@@ -100,14 +103,17 @@ def _entries(
 ) -> Iterator[Entry]:
     unlisted: dict[nn.Module, list[Weight]] = {}
     for weight in weights:
-        if not (weight.module in verdicts and (is_linear(weight.module) or isinstance(weight.module, FP8Module))):
-            unlisted.setdefault(weight.module, []).append(weight)
+        owner = weight.module
+        if not (
+            owner in verdicts and (is_linear(owner) or isinstance(owner, FP8Module) or has_experts_interface(owner))
+        ):
+            unlisted.setdefault(owner, []).append(weight)
     for name, module in model.named_modules():
         kind, prefix = original_class(module).__name__, f"{name}." if name else ""
         if verdict := verdicts.get(module):
             yield Entry(name, kind, verdict.action, verdict.reason, verdict.too_small)
         for weight in unlisted.get(module, ()):
-            reason = "experts that are no linear layers" if weight.is_expert else "it is in no linear layer"
+            reason = "experts outside transformers' interface" if weight.is_expert else "it is in no linear layer"
             yield Entry(prefix + weight.name, kind, LEFT, excluded.get(module, reason))
         if verdict := losses.get(module):
             yield Entry(f"{prefix}loss_function", kind, verdict.action, verdict.reason)
@@ -115,7 +121,7 @@ def _entries(
 
 def _warn_if_no_gemm(model: nn.Module, verdicts: Verdicts, wants_fp8: bool) -> None:
     native = any(not isinstance(module, Swapped) for module in fp8_modules(model))
-    if native or any(verdict.change is ConvertedLinear for verdict in verdicts.values()):
+    if native or any(verdict.change in WITH_GEMMS for verdict in verdicts.values()):
         return
     reasons = Counter(verdict.reason for module, verdict in verdicts.items() if is_linear(module))
     if reasons or wants_fp8:  # with neither, the caller can only have wanted the norms
@@ -134,7 +140,7 @@ def convert(
     skip_small: bool = False,
     amax_reduction_group: Any = None,
 ) -> Report:
-    """Gives `model` FP8 linear layers and fused norms, in place. Its parameters and state-dict keys stay the same.
+    """Gives `model` FP8 linear layers and experts, and fused norms, in place. Its parameters and keys stay the same.
 
     A second call replaces the choices of the first. It warns if it converts no linear layer.
 

@@ -29,7 +29,7 @@ def _mixtures(model: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Module], di
     """Each block that has experts, with its routers and with the count in each holder of experts."""
     for block in model.modules():
         children = dict(block.named_children())
-        counts = {child: count for child in (block, *children.values()) if (count := _count(child))}
+        counts = {child: count for child in (block, *children.values()) if (count := _count(base_layer(child)))}
         if isinstance(block, (nn.ModuleList, nn.ModuleDict)):
             counts.pop(block, None)
         if not counts and not any("expert" in name for name in children):

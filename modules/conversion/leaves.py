@@ -22,8 +22,21 @@ from te_norms.runtime.options import at_trace_time
 from te_norms.runtime.released import upgraded_module
 
 
-class ConvertedLinear(Swapped, FP8Module):
+class ConvertedGemms(Swapped, FP8Module):
+    """The base of the mixins that multiply in FP8."""
+
     _name_prefix = "FP8"
+
+    def _release(self) -> None:
+        self._scaling.release()
+        HOLDERS.discard(self)
+        vars(self).pop("_scale_owner", None)
+
+    def _saves_scaling_state(self) -> bool:
+        return False  # a checkpoint must load where te_norms is absent
+
+
+class ConvertedLinear(ConvertedGemms):
     weight: Tensor
     bias: Tensor | None
 
@@ -31,20 +44,12 @@ class ConvertedLinear(Swapped, FP8Module):
         self._transposed = LINEARS[qualified_name(described_class(self))]
         self._start(1)
 
-    def _release(self) -> None:
-        self._scaling.release()
-        HOLDERS.discard(self)
-        vars(self).pop("_scale_owner", None)
-
     def _joins(self, first: "ConvertedLinear") -> bool:
         """Whether its weight can continue that of `first`, in one GEMM."""
         return (self.bias is None) == (first.bias is None) and self.weight.device == first.weight.device
 
     def _weights(self) -> tuple[Tensor | None, ...]:
         return (self.weight,)
-
-    def _saves_scaling_state(self) -> bool:
-        return False  # a checkpoint must load where te_norms is absent
 
     def _ready_input(self, x: Tensor) -> QuantizedTensor | None:
         if torch.compiler.is_compiling():

@@ -6,7 +6,9 @@ from torch import nn
 
 from te_norms.modules.base import FP8Module
 from te_norms.modules.conversion.contract import layer_plan, may_be_layer, mlp_plan
-from te_norms.modules.conversion.fallback import value_at
+from te_norms.modules.conversion.converted_experts import ConvertedExperts
+from te_norms.modules.conversion.experts_probe import experts_plan, has_experts_interface
+from te_norms.modules.conversion.fallback import is_ordinary, value_at
 from te_norms.modules.conversion.families import LINEARS, Path, qualified_name
 from te_norms.modules.conversion.fusion import ConvertedMLP, LayerForward, layer_forward_of
 from te_norms.modules.conversion.leaves import ConvertedLinear, ConvertedNorm
@@ -18,10 +20,12 @@ from te_norms.modules.conversion.stand_ins import Probes
 from te_norms.modules.conversion.structure import base_layer, is_linear
 from te_norms.modules.conversion.swap import Swapped, described_class, original_class, unsharded_class
 from te_norms.runtime.checks import FLOAT_DTYPES
+from te_norms.runtime.dtensor import is_dtensor
 
 # For each token, FP8 saves a time in proportion to in * out, and its casts cost one in proportion to in + out.
 # An H100's GEMM rates and bandwidth put the balance near this value of in * out / (in + out).
 _BREAK_EVEN = 600
+WITH_GEMMS = (ConvertedLinear, ConvertedExperts)
 
 
 class Verdict(NamedTuple):
@@ -35,13 +39,17 @@ class Verdict(NamedTuple):
 Verdicts = dict[nn.Module, Verdict]
 
 
+def _is_small(shapes: list[tuple[int, int]]) -> bool:
+    return bool(sum(rows * cols - _BREAK_EVEN * (rows + cols) for rows, cols in shapes) < 0)
+
+
 def _obstacle(module: nn.Module) -> str | None:
     """Why a module that was recognised cannot be swapped."""
     if owner := forward_owner(module):
         return f"{owner} owns its forward"
     if unsharded_class(module) is not original_class(module):
         return "FSDP has sharded it on its own; convert first"
-    if not takes_one_input(module):
+    if not has_experts_interface(module) and not takes_one_input(module):
         return "its forward takes more than one input"
     for parameter in module.parameters(recurse=False):
         if parameter.dtype not in FLOAT_DTYPES:
@@ -63,6 +71,21 @@ def _swap_verdict(module: nn.Module, probes: Probes) -> Verdict | None:
     return Verdict(FUSED, "activation in one kernel", ConvertedMLP, mlp)
 
 
+def _experts_verdict(experts: nn.Module, probes: Probes) -> Verdict:
+    if obstacle := _obstacle(experts):
+        return Verdict(LEFT, obstacle)
+    for parameter in experts.parameters(recurse=False):
+        if not is_dtensor(parameter):
+            if not is_ordinary(parameter):
+                return Verdict(LEFT, f"its parameters are of the class {type(parameter).__name__}")
+        elif not getattr(experts, "_is_fsdp_managed_module", False):  # FSDP gives the forward whole tensors
+            return Verdict(LEFT, "its parameters are split over ranks")
+    if isinstance(plan := experts_plan(experts, probes), str):
+        return Verdict(LEFT, plan)
+    small = _is_small([getattr(experts, name).shape[1:] for name, _ in plan.layers])
+    return Verdict(FUSED, "gather + cast, both GEMMs of all experts, weighted sum", ConvertedExperts, plan, small)
+
+
 def _layer_verdict(layer: nn.Module, probes: Probes) -> Verdict:
     if layer_forward_of(layer) is None and (owner := forward_owner(layer)):
         return Verdict(LEFT, f"{owner} owns its forward")
@@ -79,6 +102,8 @@ def _own_verdict(module: nn.Module, probes: Probes) -> Verdict | None:
     home, name = unsharded_class(module).__module__.partition(".")[0], unsharded_class(module).__name__
     if home == "te_norms":
         return None
+    if has_experts_interface(module):
+        return _experts_verdict(module, probes)
     if verdict := _swap_verdict(module, probes):
         return Verdict(LEFT, obstacle) if (obstacle := _obstacle(module)) else verdict
     if is_linear(module):
@@ -148,7 +173,7 @@ def _mark_small(verdicts: Verdicts) -> None:
     for module, group in groups.items():
         shapes = [linear.weight.shape[:: -1 if _is_transposed(linear) else 1] for linear in group]  # type: ignore[index]
         rows, cols = sum(shape[0] for shape in shapes), shapes[0][1]
-        verdicts[module] = verdicts[module]._replace(too_small=bool(rows * cols < _BREAK_EVEN * (rows + cols)))
+        verdicts[module] = verdicts[module]._replace(too_small=_is_small([(rows, cols)]))
 
 
 def _is_transposed(linear: nn.Module) -> bool:
@@ -160,7 +185,7 @@ def _leave_small(model: nn.Module, verdicts: Verdicts) -> None:
     left = set()
     for module in model.modules():
         inside = [verdicts[part] for part in module.modules() if part in verdicts]
-        sizes = [verdict.too_small for verdict in inside if verdict.change is ConvertedLinear]
+        sizes = [verdict.too_small for verdict in inside if verdict.change in WITH_GEMMS]
         if sizes and all(sizes):
             left |= {part for part in module.modules() if part in verdicts and verdicts[part].change}
     verdicts |= dict.fromkeys(left, Verdict(LEFT, "too small to gain from FP8"))

@@ -14,7 +14,7 @@ SWAPPED_FORWARDS: set[Callable[..., Any]] = set()
 
 
 class Swapped(nn.Module):
-    """The base of the mixins that are put in front of a module's own class. A mixin's `forward` takes one argument."""
+    """The base of the mixins that are put in front of a module's own class."""
 
     _name_prefix: ClassVar[str] = "Fused"
     _mixin: ClassVar[type["Swapped"]]
@@ -35,10 +35,9 @@ class Swapped(nn.Module):
         raise NotImplementedError("torch.jit.script cannot compile a converted model: call te_norms.revert on it first")
 
 
-def _swapped_forward(mixin: Any, original: Any) -> Callable[..., Any]:
-    """The mixin's forward, behind the original's signature. Version 1 took the mixin's keyword, so that works too."""
-    converted, signature = mixin.forward, inspect.signature(original.forward)
-    _, keyword, *_ = signature.parameters
+def _forward_of_one(mixin: Any, original: Any, keyword: str) -> Callable[..., Any]:
+    """Version 1 took the mixin's keyword, so that works too."""
+    converted = mixin.forward
     _, released_keyword = inspect.signature(converted).parameters
 
     def forward(self: Any, x: Any = None, **others: Any) -> Any:
@@ -53,8 +52,33 @@ def _swapped_forward(mixin: Any, original: Any) -> Callable[..., Any]:
             return original.forward(self, x)
         return converted(self, x)
 
-    # Python and torch.fx read the keyword from the code, and Dynamo counts recompiles for each code object.
+    # Python and torch.fx read the keyword from the code.
     forward.__code__ = forward.__code__.replace(co_varnames=("self", keyword, "others"))
+    return forward
+
+
+def _forward_of_several(mixin: Any, original: Any, names: tuple[str, ...]) -> Callable[..., Any]:
+    converted = mixin.forward
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = [*args, *[kwargs[name] for name in names[len(args) :] if name in kwargs]]
+        fits = len(given) == len(names) == len(args) + len(kwargs)
+        if not fits or not isinstance(self, mixin) or falls_back_for_transform(given[0]):
+            return original.forward(self, *args, **kwargs)
+        return converted(self, *given)
+
+    return forward
+
+
+def _swapped_forward(mixin: Any, original: Any) -> Callable[..., Any]:
+    """The mixin's forward, behind the original's signature."""
+    signature = inspect.signature(original.forward)
+    names = tuple(signature.parameters)[1:]
+    if len(inspect.signature(mixin.forward).parameters) == 2:
+        forward = _forward_of_one(mixin, original, names[0])
+    else:
+        forward = _forward_of_several(mixin, original, names)
+    forward.__code__ = forward.__code__.replace()  # Dynamo counts recompiles for each code object
     forward.__qualname__, forward.__doc__ = original.forward.__qualname__, original.forward.__doc__
     # Not `__wrapped__`: accelerate's `unwrap_model` would follow that, and install the original.
     forward.__signature__ = signature  # type: ignore[attr-defined]
