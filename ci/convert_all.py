@@ -20,6 +20,8 @@ from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import te_norms as te
+from te_norms.modules.conversion.converted_experts import ConvertedExperts
+from te_norms.modules.conversion.experts_probe import has_experts_interface
 
 TOLERANCE = 1e-4
 _MAX_PARAMETERS = 30_000_000
@@ -49,6 +51,8 @@ class Outcome(NamedTuple):
     fused_layers: bool
     fused_head: bool
     attention_blocks: bool
+    fp8_experts: bool
+    experts_left: frozenset[str]  # the reasons
 
 
 def _shrunk(settings: dict[str, Any], fill: bool) -> dict[str, Any]:
@@ -131,7 +135,11 @@ def compare(model: nn.Module, expected: dict[str, Tensor]) -> Outcome:
     reasons = [entry.reason for entry in report.entries if entry.action == "fused"]
     norms, layers = (any(r.startswith(start) for r in reasons) for start in (("norm", "add + norm"), "attention"))
     blocks = any("RoPE in one block" in reason for reason in reasons)
-    return Outcome(max(error, _error(fused, expected)), norms, layers, "logits" not in fused, blocks)
+    experts = any(isinstance(module, ConvertedExperts) for module in model.modules())
+    stacks = {name for name, module in model.named_modules() if has_experts_interface(module)}
+    left = [entry for entry in report.entries if entry.action == "left alone"]
+    why = frozenset(entry.reason for entry in left if entry.name in stacks or entry.reason.startswith("experts"))
+    return Outcome(max(error, _error(fused, expected)), norms, layers, "logits" not in fused, blocks, experts, why)
 
 
 def main() -> int:
@@ -159,13 +167,15 @@ def main() -> int:
             continue
         found = [name.replace("_", " ") for name in Outcome._fields[1:] if getattr(outcome, name)]
         counts.update(found)
+        found += sorted(outcome.experts_left)
         if outcome.error > TOLERANCE:
             own = _own_rounding(model_type)
             failed = not outcome.error < min(own, 10 * TOLERANCE)
             counts["failed"] += failed
             found.append(f"{'FAILED: ' * failed}the original is {own:.0e} from float64")
         print(f"{model_type:28} {outcome.error:.0e} {', '.join(found)}", flush=True)
-    names = "tried", "built", "fused norms", "fused layers", "attention blocks", "fused head", "failed"
+    names = "tried", "built", "fused norms", "fused layers", "attention blocks", "fused head", "fp8 experts"
+    names += "experts left", "failed"
     print(f"transformers {transformers.__version__}: " + ", ".join(f"{counts[name]} {name}" for name in names))
     return int(counts["failed"] > 0 or not counts["built"])
 

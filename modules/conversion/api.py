@@ -104,9 +104,8 @@ def _entries(
     unlisted: dict[nn.Module, list[Weight]] = {}
     for weight in weights:
         owner = weight.module
-        if not (
-            owner in verdicts and (is_linear(owner) or isinstance(owner, FP8Module) or has_experts_interface(owner))
-        ):
+        speaks_for_weights = is_linear(owner) or isinstance(owner, FP8Module) or has_experts_interface(owner)
+        if not (owner in verdicts and speaks_for_weights):
             unlisted.setdefault(owner, []).append(weight)
     for name, module in model.named_modules():
         kind, prefix = original_class(module).__name__, f"{name}." if name else ""

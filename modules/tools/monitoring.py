@@ -14,19 +14,22 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from te_norms.modules.base import FP8Module
 from te_norms.modules.binding import fp8_modules
+from te_norms.modules.conversion.converted_experts import ConvertedExperts
 from te_norms.modules.tools.inspection import Run, table, wrapped_runs
-from te_norms.quantization import reference
-from te_norms.quantization.formats import ENCODINGS
+from te_norms.modules.tools.tallies import Tally, of_groups, of_matrix, of_weights
+from te_norms.quantization.groups import Groups
 from te_norms.quantization.outputs import Outputs, Request
-from te_norms.quantization.spec import ROW, TENSOR, Spec
 from te_norms.quantization.tensor import QuantizedTensor
 from te_norms.runtime.device import holds_data
 from te_norms.runtime.internals import DispatchMode, argument_names, current_node
 from te_norms.runtime.options import decode, encode
-from te_norms.runtime.shapes import as_matrix
 
-_CASTING_OPS = ("cast", "cast_joined", "norm_forward", "activation_forward", "activation_backward", "heads_backward")
-_ROUNDING_SLACK = 1 + 2.0**-20  # an exact scale can put the amax itself a last bit above the limit
+_INNER_GRADIENT_OPS = ("activation_backward", "grouped_activation_backward")  # they cast the first of two layers'
+_CASTING_OPS = (
+    *("cast", "cast_joined", "cast_groups", "cast_stack", "norm_forward", "heads_backward"),
+    *("activation_forward", "grouped_activation_forward", *_INNER_GRADIENT_OPS),
+)
+_GEMM_OPS = ("fp8_matmul", "fp8_matmul_by_rows", "fp8_matmul_by_depth")
 
 
 class TensorStats(NamedTuple):
@@ -35,30 +38,19 @@ class TensorStats(NamedTuple):
     flushed: float  # the share of all elements that were not zero and became zero
 
 
-@dataclasses.dataclass(eq=False)
-class _Tally:
-    amax: Tensor
-    counts: Tensor  # clipped, flushed
-    elements: int
-
-    def plus(self, other: "_Tally") -> "_Tally":
-        device = self.amax.device
-        amax = torch.maximum(self.amax, other.amax.to(device))
-        return _Tally(amax, self.counts + other.counts.to(device), self.elements + other.elements)
-
-
 @dataclasses.dataclass
 class _Cast:
     op: str
-    tally: _Tally
+    tally: Tally
     counted_for: set[str] = dataclasses.field(default_factory=set)  # a gradient is read by two GEMMs
 
 
 @dataclasses.dataclass
 class _Scope:
-    """One forward of a module."""
+    """One forward of a module, and its backward."""
 
     layer_names: list[list[str]]
+    transposed: bool  # its experts' weights are stored as (inputs, outputs)
     gemms_run: int = 0
 
 
@@ -66,19 +58,10 @@ def _name_of(op: Any) -> str:
     return op.name().removeprefix("te_norms::")
 
 
-def _measure(values: Tensor, out: Outputs, spec: Spec) -> _Tally:
-    values, data, scale_inv = as_matrix(values).float(), out.data, out.scale_inv
-    if data is None:
-        values, data, scale_inv = values.T, out.data_t, out.columnwise_scale_inv
-    rows, cols = values.shape
-    if spec.swizzled:
-        scale_inv = reference.unswizzle(scale_inv)
-    elif spec.block == ROW:
-        scale_inv = scale_inv[:rows]  # the rest is padding
-    limit = reference.dequantize(torch.full_like(values, ENCODINGS[spec.dtype].max), scale_inv, spec.block)
-    clipped = values.abs() > limit * _ROUNDING_SLACK
-    flushed = (values != 0) & (data[:rows, :cols].float() == 0)
-    return _Tally(reference.block_amax(values, TENSOR), torch.stack((clipped.sum(), flushed.sum())), values.numel())
+def _own_layer_names(name: str, module: FP8Module) -> list[list[str]]:
+    if isinstance(module, ConvertedExperts):
+        return [[f"{name}.{weight}"] for weight, _ in module._plan.layers]
+    return [[name]] if module._scaling.gemms == 1 else [[f"{name}.fc1"], [f"{name}.fc2"]]
 
 
 def _high_precision(op: Any, arguments: dict[str, Any], request: Request) -> Tensor:
@@ -89,7 +72,7 @@ def _high_precision(op: Any, arguments: dict[str, Any], request: Request) -> Ten
 
 
 class _Watcher(DispatchMode):
-    def __init__(self, tallies: dict[str, _Tally]) -> None:
+    def __init__(self, tallies: dict[str, Tally]) -> None:
         super().__init__()
         self.tallies = tallies
         self.casts = WeakIdKeyDictionary()  # by the storage of their FP8 data
@@ -103,32 +86,42 @@ class _Watcher(DispatchMode):
             arguments = dict(zip(argument_names(op), args, strict=True))
             if name in _CASTING_OPS:
                 self._saw_cast(op, arguments, Outputs(*results[: len(Outputs._fields)]))
-            elif name == "fp8_matmul":
-                self._saw_gemm(arguments["a"], arguments["b"])
+            elif name in _GEMM_OPS:
+                self._saw_gemm(name, arguments["a"], arguments["b"])
         return results
 
     def _saw_cast(self, op: Any, arguments: dict[str, Any], out: Outputs) -> None:
-        request = decode(arguments["request"])
+        name, request = _name_of(op), decode(arguments["request"])
         parts = [data for data in (out.data, out.data_t) if data is not None and holds_data(data)]
-        if parts:
+        if name == "cast_stack":  # forward reads either direction, by how the weights are stored
+            for data in parts:
+                tally = of_weights(arguments["parts"], out, request, data is out.data_t)
+                self.casts[data.untyped_storage()] = _Cast(name, tally)
+        elif parts:
             values = _high_precision(op, arguments, request) if out.dense is None else out.dense
-            cast = _Cast(_name_of(op), _measure(values, out, request.spec))
+            if "groups" in arguments:
+                cast = _Cast(name, of_groups(values, out, request.spec, Groups(*arguments["groups"])))
+            else:
+                cast = _Cast(name, of_matrix(values, out, request.spec))
             for data in parts:
                 self.casts[data.untyped_storage()] = cast
 
-    def _saw_gemm(self, a: Tensor, b: Tensor) -> None:
-        left, scope = self.casts.get(a.untyped_storage()), self.scope
+    def _saw_gemm(self, op: str, a: Tensor, b: Tensor) -> None:
+        left, right, scope = self.casts.get(a.untyped_storage()), self.casts.get(b.untyped_storage()), self.scope
         if scope is not None:
             for layer in scope.layer_names[scope.gemms_run]:
                 self._count(layer, "input", left)
-                self._count(layer, "weight", self.casts.get(b.untyped_storage()))
+                self._count(layer, "weight", right)
             scope.gemms_run += 1
             return
         node: Any = current_node()
-        # Both backward GEMMs have the gradient on the left.
-        if left is not None and node is not None and (names := node.metadata.get(id(self))):
-            for layer in names[0 if left.op == "activation_backward" else -1]:
-                self._count(layer, "gradient", left)
+        if node is None or (scope := node.metadata.get(id(self))) is None:
+            return
+        # The backward GEMMs have the gradient on the left, but for that of a transposed weight.
+        gradient = right if scope.transposed and op == "fp8_matmul_by_depth" else left
+        if gradient is not None:
+            for layer in scope.layer_names[0 if gradient.op in _INNER_GRADIENT_OPS else -1]:
+                self._count(layer, "gradient", gradient)
 
     def _count(self, layer: str, role: str, cast: _Cast | None) -> None:
         name = f"{layer}.{role}".lstrip(".")
@@ -139,12 +132,12 @@ class _Watcher(DispatchMode):
     def scoped(self, name: str, module: FP8Module) -> Run:
         """The module's `_run`, telling this watcher whose GEMMs are running, now and in backward."""
         run, self.names[module] = module._run, name
-        own = [[name]] if module._scaling.gemms == 1 else [[f"{name}.fc1"], [f"{name}.fc2"]]
+        own, grouping = _own_layer_names(name, module), module._structure.grouping
 
         def scoped_run(*args: Any, **kwargs: Any) -> Any:
             owners = kwargs.get("owners", ())
             layer_names = [[self.names[each] for each in layer if each in self.names] for layer in owners] or own
-            self.scope = _Scope(layer_names)
+            scope = self.scope = _Scope(layer_names, grouping is not None and grouping.transposed)
             try:
                 results = run(*args, **kwargs)
             finally:
@@ -153,7 +146,7 @@ class _Watcher(DispatchMode):
             node: Any = out._anchor.grad_fn if isinstance(out, QuantizedTensor) else out.grad_fn
             if node is not None:
                 block = node.next_functions[0][0] if isinstance(out, QuantizedTensor) else node
-                block.metadata[id(self)] = layer_names
+                block.metadata[id(self)] = scope
             return results
 
         return scoped_run
@@ -166,7 +159,7 @@ class Monitor:
         if not fp8_modules(model):
             raise ValueError(f"{type(model).__name__} has no te_norms module with a GEMM: convert it first")
         self._model = model
-        self._tallies: dict[str, _Tally] = {}
+        self._tallies: dict[str, Tally] = {}
         self._watcher = _Watcher(self._tallies)
         self._exit: contextlib.ExitStack | None = None
 

@@ -21,12 +21,12 @@ def test_a_tied_head_counts_as_work(include_head):
 def test_experts_count_by_the_share_that_a_token_uses():
     model = tiny("qwen2_moe", num_hidden_layers=1)
     report = te.convert(model)
-    stacked = not isinstance(model.model.layers[0].mlp.experts, nn.ModuleList)
     dense, experts, routers = ATTENTION * 24 // 16 + 3 * 48 * 32, 2 * 3 * 48 * 32, 48 * (4 + 1)
-    assert report.fp8_share == pytest.approx((dense + experts * (not stacked)) / (dense + experts + routers + HEAD))
+    assert report.fp8_share == pytest.approx((dense + experts) / (dense + experts + routers + HEAD))
     assert sum("router" in entry.reason for entry in report.entries) == 2
     assert type(model.model.layers[0].mlp.shared_expert_gate) is nn.Linear
-    assert not stacked or report["model.layers.0.mlp.experts.down_proj"].action == "left alone"
+    skipped = te.convert(model, skip="experts")
+    assert skipped.fp8_share == pytest.approx(dense / (dense + experts + routers + HEAD))
 
 
 def test_a_plain_linear_router_is_known_by_its_shape():

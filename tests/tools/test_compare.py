@@ -6,6 +6,7 @@ from torch import nn
 
 import te_norms as te
 from te_norms.quantization.positions import end_of_built
+from tests.conversion.mixtures import EXPERTS, mixture, routed
 from tests.conversion.models import RECIPES, assert_equal, step, tiny, tokens
 
 
@@ -49,6 +50,17 @@ def test_training_goes_on_as_if_nothing_had_happened():
     comparison = te.compare(compared, tokens(), [te.recipe.DelayedScaling(amax_history_len=1), "mxfp8"])
     assert not any("down_proj" in name for name in comparison["DelayedScaling"].layer_errors)
     assert_equal(step(compared, 2), step(plain, 2))
+
+
+def test_experts_have_errors_of_their_own():
+    model = mixture("gpt_oss")
+    before, comparison = repr(model), te.compare(model, tokens())
+    assert all(0.01 < comparison[recipe].layer_errors["model.layers.0.mlp.experts"] < 0.15 for recipe in RECIPES)
+    assert repr(model) == before
+    native = te.compare(te.Experts(EXPERTS, 48, 32, device="cpu"), routed(), "current")["current"]
+    assert 0.01 < native.output_error == native.layer_errors["(the model)"] < 0.15
+    grouped = te.compare(te.GroupedLinear(2, 48, 32, device="cpu"), (routed()[0], [4, 7]), "current")["current"]
+    assert 0.01 < grouped.output_error == grouped.layer_errors["(the model)"] < 0.15
 
 
 def test_native_modules_labels_and_a_loss_function():

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import te_norms as te
+from tests.conversion.mixtures import EXPERTS, experts_of, mixture, results, routed
 from tests.conversion.models import RECIPES, assert_equal, step, tiny
 
 ROLES = ("input", "weight", "gradient")
@@ -113,6 +114,60 @@ def test_a_converted_model_is_covered_and_trains_the_same(checkpointing):
         assert_equal(actual, step(plain, seed))
     linears = [entry.name for entry in report.entries if entry.name.endswith("_proj")]
     assert set(monitor.stats()) == {f"{name}.{role}" for name in linears for role in ROLES}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("stacked", [False, True])
+def test_groups_add_up_as_separate_layers_do(recipe, stacked, default_device):
+    counts, linear = [130, 0, 7], converted_linear(recipe, default_device)
+    grouped = te.GroupedLinear(3, 48, 80, bias=False, single_grouped_weight=stacked, device=default_device)
+    te.set_recipe(grouped, recipe)
+    x, dy = ((torch.randn(137, n) * torch.randn(137, n).mul(4).exp()).to(default_device) for n in (48, 80))
+    with te.monitor(grouped) as actual:
+        grouped(x.requires_grad_(), counts).backward(dy)
+    weights, expected = grouped.weight if stacked else list(grouped.parameters()), te.monitor(linear)
+    for weight, rows, gradient in zip(weights, x.split(counts), dy.split(counts), strict=True):
+        te.set_recipe(linear, None), te.set_recipe(linear, recipe)  # a delayed scale starts afresh
+        linear.weight.data.copy_(weight)
+        with expected:
+            linear(rows).backward(gradient)
+    assert actual.stats()["input"].flushed > 0
+    assert actual.as_dict() == pytest.approx(expected.as_dict())
+
+
+def test_skipped_choices_do_not_count(default_device):
+    experts = te.Experts(EXPERTS, 48, 32, device=default_device)
+    te.set_recipe(experts, "current")
+    x, index, weights = routed(default_device)
+    with torch.no_grad():
+        x[0], index[0] = 100, EXPERTS
+    with te.monitor(experts) as monitor:
+        results(experts, x, index, weights)
+        results(experts, x, torch.full_like(index, EXPERTS), weights)
+    assert set(monitor.stats()) == {f"{layer}.{role}" for layer in ("fc1", "fc2") for role in ROLES}
+    assert monitor.stats()["fc1.input"].amax == x[1:].abs().max().item()
+    assert all(0 < stats.amax < 10 and stats.flushed < 0.01 for stats in monitor.stats().values())
+
+
+@pytest.mark.parametrize(("family", "recipe"), [("qwen3_moe", "delayed"), ("gpt_oss", "rowwise")])
+def test_converted_experts_show_both_of_their_gemms(family, recipe, default_device):
+    experts, (x, index, weights) = experts_of(mixture(family, default_device)), routed(default_device)
+    first, second = (w if experts.is_transposed else w.mT for w in (experts.gate_up_proj, experts.down_proj))
+    bias = experts.gate_up_proj_bias[index] if experts.has_bias else 0
+    hidden, dy = (x[:, None, None] @ first[index])[:, :, 0] + bias, torch.randn_like(x) * 1e-3
+    activated = experts._apply_gate(hidden) * weights[..., None]
+    (dhidden,) = torch.autograd.grad((activated[:, :, None] @ second[index]).sum((1, 2)), hidden, dy)
+    tensors = {"gate_up_proj": (x, first, dhidden), "down_proj": (activated, second, dy)}
+
+    te.convert(experts, recipe)
+    with te.monitor(experts) as monitor:
+        experts(x, index, weights).backward(dy)
+    expected = {
+        f"{layer}.{role}": tensor.abs().max().item()
+        for layer in tensors
+        for role, tensor in zip(ROLES, tensors[layer], strict=True)
+    }
+    assert {name: stats.amax for name, stats in monitor.stats().items()} == pytest.approx(expected, rel=0.2)
 
 
 def test_a_compiled_module_runs_eagerly_while_it_is_watched():
