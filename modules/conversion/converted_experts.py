@@ -6,7 +6,7 @@ configuration, and not for a module, and would have nowhere to keep a recipe or 
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from te_norms.gemm.grouped_stage import Grouping
 from te_norms.modules.block.expert_checks import check_integers
@@ -15,10 +15,15 @@ from te_norms.modules.block.plan import Structure
 from te_norms.modules.conversion.experts_probe import ExpertsPlan, experts_plan
 from te_norms.modules.conversion.fallback import flags_hold, is_ordinary, value_at, warn_of_unusual_tensor
 from te_norms.modules.conversion.leaves import ConvertedGemms
+from te_norms.modules.conversion.ownership import has_leftover_forward
 from te_norms.modules.conversion.stand_ins import Probes
-from te_norms.modules.conversion.steps import runs_plainly
 from te_norms.modules.experts.base import GroupedModule
+from te_norms.runtime.hooks import has_own_hooks
 from te_norms.runtime.notices import warn_of_slow_path
+
+
+def _is_wrapped(module: nn.Module) -> bool:
+    return "forward" in module.__dict__ and not has_leftover_forward(module)
 
 
 class ConvertedExperts(ConvertedGemms, GroupedModule):
@@ -55,7 +60,8 @@ class ConvertedExperts(ConvertedGemms, GroupedModule):
             return False
         for path, cls in self._plan.called:
             child = value_at(self, path)
-            if type(child) is not cls or not runs_plainly(child):
+            # Hooks on all modules come from tools that measure, and must not turn FP8 off.
+            if type(child) is not cls or has_own_hooks(child) or _is_wrapped(child):
                 warn_of_slow_path(
                     f"`{'.'.join(path)}` of converted experts has been replaced or has hooks, "
                     "so they run their original forward, without FP8"

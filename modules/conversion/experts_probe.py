@@ -15,7 +15,7 @@ from te_norms.activations.types import ACTIVATIONS, Activation
 from te_norms.modules.conversion.fallback import value_at
 from te_norms.modules.conversion.families import ACTIVATION_CLASSES, Flags, Path, qualified_name
 from te_norms.modules.conversion.stand_ins import Probes, Reads, Watcher
-from te_norms.modules.conversion.swap import described_class
+from te_norms.modules.conversion.swap import described_class, unsharded_class
 
 _LAYOUT = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 # The class's own forward, and one that goes by `_LAYOUT` and `_apply_gate`, as all the others do.
@@ -165,7 +165,7 @@ def _obstacle(module: Any) -> str | None:
     for name, _ in _layers(module):
         if parameters[name].dim() != 3 or len(parameters[name]) != module.num_experts:
             return f"its {name} is no stack of {module.num_experts} matrices"
-    if len(inspect.signature(described_class(module).forward).parameters) != 4:
+    if len(inspect.signature(unsharded_class(module).forward).parameters) != 4:
         return "its forward takes other arguments than the interface's three"
     return "its _apply_gate has been replaced" if "_apply_gate" in vars(module) else None
 

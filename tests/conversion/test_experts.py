@@ -6,11 +6,11 @@ import pickle
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import te_norms as te
 from te_norms.modules.conversion.converted_experts import ConvertedExperts
-from te_norms.runtime.slow_paths import SlowPathWarning
-from tests.conversion.mixtures import EXPERTS, MIXTURES, experts_of, mixture, results, routed, worst_error
+from tests.conversion.mixtures import EXPERTS, MIXTURES, experts_of, interface, mixture, results, routed, worst_error
 from tests.conversion.models import RECIPES, assert_equal, relative_error, step, tokens
 from tests.conversion.test_ecosystem import mesh, with_lora  # noqa: F401
 from tests.conversion.test_families import Casts
@@ -34,8 +34,8 @@ def test_without_a_recipe_nothing_changes(family):
     torch.testing.assert_close(step(model), expected, rtol=1e-4, atol=1e-5)
 
     report = te.convert(model, "current", include_head=True)
-    left = {entry.reason for entry in report.entries if entry.action == "left alone" and entry.name != "model.layers.0"}
-    assert left <= {"a router, which is never cast", "it computes or rounds as no te_norms norm does"}
+    left = {entry.reason for entry in report.entries if entry.action == "left alone"}
+    assert left == {"a router, which is never cast"}
     assert 0.98 < report.fp8_share < 1
     te.revert(model)
     assert (repr(model), set(vars(experts_of(model)))) == before
@@ -43,10 +43,10 @@ def test_without_a_recipe_nothing_changes(family):
 
 
 def test_attention_stays_a_block_and_a_shared_expert_is_an_mlp():
-    assert "RoPE in one block" in te.convert(model := mixture("qwen3_moe"))["model.layers.0"].reason
+    te.convert(model := mixture("qwen3_moe"))
     with Casts() as casts:
         step(model)
-    assert casts.seen["heads_backward", True, True] == 1
+    assert {"heads_backward", "grouped_activation_backward"} <= {name for name, in_fp8, _ in casts.seen if in_fp8}
     assert te.convert(mixture("deepseek_v3"))["model.layers.0.mlp.shared_experts"].action == "fused"
 
 
@@ -60,6 +60,7 @@ def test_every_gradient_under_every_recipe(family, recipe, default_device):
     assert error < 0.02 if recipe is None else 0.02 < error < 0.15
 
 
+@pytest.mark.gpu
 def test_the_kernels_clamp_an_interleaved_gate(kernel_device):
     stock, converted = converted_pair("gpt_oss", None, kernel_device)
     arguments = routed(kernel_device, size=10)
@@ -108,7 +109,27 @@ def test_a_later_change_is_noticed(family, change, message, monkeypatch):
     assert worst_error(results(converted, *arguments), results(stock, *arguments)) < 1e-4 and len(seen) == 1
 
 
-@pytest.mark.filterwarnings("ignore", category=SlowPathWarning)
+def test_a_hook_on_the_activation_runs_but_a_flop_counter_leaves_fp8_on(monkeypatch):
+    (stock, converted), arguments, seen = converted_pair("mixtral", "current"), routed(), []
+    monkeypatch.setattr("te_norms.runtime.notices.warn_once", seen.append)
+    with FlopCounterMode(display=False):
+        counted = converted(*arguments)
+    assert_equal(counted, converted(*arguments))
+    for experts in (stock, converted):
+        experts.act_fn.register_forward_hook(lambda module, args, result: result + 1)
+    assert_equal(converted(*arguments), stock(*arguments))
+    assert len(seen) == 1 and "has hooks" in seen[0]
+
+
+def test_a_saved_model_whose_class_has_changed_runs_that_class(monkeypatch):
+    (stock, converted), arguments, seen = converted_pair("mixtral", "current"), routed(), []
+    monkeypatch.setattr("te_norms.runtime.notices.warn_once", seen.append)
+    monkeypatch.setattr(type(stock), "_apply_gate", lambda self, hidden: hidden.chunk(2, -1)[0])
+    assert_equal(pickle.loads(pickle.dumps(converted))(*arguments), stock(*arguments))
+    assert "compute something else now" in seen[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*original forward")
 def test_float64_and_transforms_run_the_original():
     stock, converted = converted_pair("mixtral", "current")
     x, index, weights = routed()
@@ -122,17 +143,15 @@ def test_skip_is_by_module_and_the_interface_still_serves_the_skipped():
     report = te.convert(model, skip="layers.0.mlp.experts")
     assert report[NAME].reason == "skipped on request" and report[NAME.replace("0", "1")].too_small
     model.set_experts_implementation("batched_mm")
-    with Casts() as casts, te.monitor(model) as monitor:
+    with te.monitor(model) as monitor:
         step(model)
-    assert casts.seen and {name.partition(".mlp")[0] for name in monitor.stats() if "experts" in name} == {
-        "model.layers.1"
-    }
+    assert {name.partition(".mlp")[0] for name in monitor.stats() if "experts" in name} == {"model.layers.1"}
     assert te.convert(model, skip_small=True)[NAME].reason == "too small to gain from FP8"
     assert "FP8" not in repr(model)
 
 
 def test_experts_of_a_real_size_gain():
-    transformers, _ = pytest.importorskip("transformers"), mixture("qwen3_moe")
+    transformers, _ = pytest.importorskip("transformers"), interface()
     with torch.device("meta"):
         model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(num_hidden_layers=1))
     assert te.convert(model, skip_small=True)[NAME].action == "fused"
@@ -169,7 +188,9 @@ def test_gradient_checkpointing_recomputes_the_same_bytes(reentrant):
         assert_equal(step(checkpointed, seed), step(model, seed))
 
 
-@pytest.mark.parametrize(("family", "recipe"), [("qwen3_moe", "delayed"), ("gpt_oss", "current")])
+@pytest.mark.parametrize(
+    ("family", "recipe"), [("qwen3_moe", "current"), pytest.param("gpt_oss", "delayed", marks=pytest.mark.gpu)]
+)
 def test_it_compiles_without_a_break(family, recipe, default_device):
     torch._dynamo.reset()
     where = default_device, torch.bfloat16

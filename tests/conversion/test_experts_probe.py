@@ -55,9 +55,8 @@ def experts_with(gate=swiglu, own_gate=None, factors=lambda weights: weights, ac
             hidden = (own_gate or gate)(self, hidden) if self.has_gate else self.act_fn(hidden)
             return ((hidden @ second)[:, :, 0] * factors(weights)[..., None]).sum(1)
 
-    return interface().use_experts_implementation(Custom, **flags)(
-        types.SimpleNamespace(_experts_implementation="eager")
-    )
+    config = types.SimpleNamespace(_experts_implementation="eager")
+    return interface().use_experts_implementation(Custom, **flags)(config)
 
 
 def reason_for(experts):
@@ -93,7 +92,7 @@ def test_other_layouts_and_activations(options):
         ({"gate": interleaved, "act_fn": nn.SiLU()}, OTHER_FORWARD),
         ({"is_concatenated": False}, OTHER_FORWARD),
         ({"factors": lambda weights: weights / weights.sum(-1, keepdim=True)}, OTHER_FORWARD),
-        ({"factors": torch.Tensor.detach}, OTHER_FORWARD),
+        ({"factors": lambda weights: (weights + weights.detach()) / 2}, OTHER_FORWARD),
         ({"act_fn": nn.PReLU(), "has_gate": False}, "its parameters are not the experts' weights and biases alone"),
         ({"gate": lambda self, hidden: F.dropout(swiglu(self, hidden), 1e-9, self.training)}, "can follow"),
     ],
