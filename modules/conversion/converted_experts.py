@@ -6,7 +6,7 @@ configuration, and not for a module, and would have nowhere to keep a recipe or 
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from te_norms.gemm.grouped_stage import Grouping
 from te_norms.modules.block.expert_checks import check_integers
@@ -22,8 +22,9 @@ from te_norms.runtime.hooks import has_own_hooks
 from te_norms.runtime.notices import warn_of_slow_path
 
 
-def _is_wrapped(module: nn.Module) -> bool:
-    return "forward" in module.__dict__ and not has_leftover_forward(module)
+def _is_intercepted(module: Any) -> bool:
+    """Hooks on all modules do not count: they come from tools that measure, and must not turn FP8 off."""
+    return has_own_hooks(module) or ("forward" in module.__dict__ and not has_leftover_forward(module))
 
 
 class ConvertedExperts(ConvertedGemms, GroupedModule):
@@ -60,8 +61,7 @@ class ConvertedExperts(ConvertedGemms, GroupedModule):
             return False
         for path, cls in self._plan.called:
             child = value_at(self, path)
-            # Hooks on all modules come from tools that measure, and must not turn FP8 off.
-            if type(child) is not cls or has_own_hooks(child) or _is_wrapped(child):
+            if type(child) is not cls or _is_intercepted(child):
                 warn_of_slow_path(
                     f"`{'.'.join(path)}` of converted experts has been replaced or has hooks, "
                     "so they run their original forward, without FP8"

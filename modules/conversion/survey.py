@@ -39,7 +39,7 @@ class Verdict(NamedTuple):
 Verdicts = dict[nn.Module, Verdict]
 
 
-def _is_small(shapes: list[tuple[int, int]]) -> bool:
+def _is_small(shapes: list[tuple[Any, Any]]) -> bool:
     return bool(sum(rows * cols - _BREAK_EVEN * (rows + cols) for rows, cols in shapes) < 0)
 
 
