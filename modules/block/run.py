@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_norms.modules.block.function import Block, Context, apply_to_plain_tensors
+from te_norms.modules.block.function import Block, Context, apply_to_plain_tensors, suits_whole_ops
 from te_norms.modules.block.joining import prepare_parts
 from te_norms.modules.block.plan import Call, Plan, plan_block
 from te_norms.modules.block.tensors import Inputs
@@ -116,4 +116,7 @@ def run_block(
     context = Context(plan, device, slots, states, deliveries, deferred is not None)
     if described is not None and described.nest is inputs and described.layouts is not None:
         return apply_to_plain_tensors(context, described, *flat)
+    if suits_whole_ops(context):
+        planned_from = call, capabilities(device), gradient_dtypes, maybe_unset, weight_cache is not None
+        context = context._replace(planned_from=planned_from)
     return Block.apply(context, inputs, *flat)

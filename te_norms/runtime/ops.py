@@ -59,12 +59,25 @@ def _fold(amax: Tensor, seen: Tensor) -> None:
         amax.copy_(torch.maximum(amax, seen.view_as(amax)))
 
 
+def define_op(name: str, schema: str, implementation: Callable[..., Any]) -> Any:
+    """Registers a pure op that serves as its own fake implementation."""
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"te_norms::{name}", implementation, lib=_LIBRARY)
+    return getattr(torch.ops.te_norms, name).default
+
+
+def keep_only_results() -> None:
+    """For an op's recording: "reduce-overhead" refuses a graph that keeps any other memory."""
+    if RECORDING.recorder is not None:
+        RECORDING.recorder.leaves_no_memory = True
+
+
 def _through_replay(body: Callable[..., Any], as_text: list[bool]) -> Callable[..., Any]:
     """`body`, from a recording for each value of its options."""
 
     def with_options_first(*arguments: Any) -> Any:
-        if RECORDING.recorder is not None:  # "reduce-overhead" refuses a graph that keeps any but its results
-            RECORDING.recorder.leaves_no_memory = True
+        keep_only_results()
         options, others = iter(arguments), iter(arguments[-1])
         return body(*[next(options if text else others) for text in as_text])
 
@@ -113,10 +126,7 @@ def op(body: _Function, replays: bool = False) -> _Function:
         return leaves[0] if result_count == 1 else tuple(leaves)
 
     op_name = RELEASED_OP_NAMES.get(body.__name__, body.__name__)
-    _LIBRARY.define(f"{op_name}({', '.join(parameters)}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(op_name, implementation, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"te_norms::{op_name}", implementation, lib=_LIBRARY)
-    registered = getattr(torch.ops.te_norms, op_name).default
+    registered = define_op(op_name, f"({', '.join(parameters)}) -> {results}", implementation)
 
     @functools.wraps(body)
     def call(*arguments: Any) -> Any:

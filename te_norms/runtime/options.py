@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -40,7 +41,10 @@ def specialized(value: Any) -> Any:
 
 
 def encodable(cls: _Class) -> _Class:
-    """Marks a NamedTuple of numbers, strings, dtypes, tuples and other such NamedTuples."""
+    """Marks a NamedTuple of numbers, strings, dtypes, tuples and other such NamedTuples.
+
+    Its text then has the class's name alone, and so outlasts a move to another module, as an exported program needs.
+    """
     _CLASSES[cls.__name__] = cls
     return cls
 
@@ -49,7 +53,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, torch.dtype):
         return {"dtype": str(value).removeprefix("torch.")}
     if isinstance(value, tuple):
-        return {type(value).__name__: [_plain(item) for item in value]}
+        cls = type(value)
+        tag = cls.__name__ if cls in (tuple, _CLASSES.get(cls.__name__)) else f"{cls.__module__}:{cls.__name__}"
+        return {tag: [_plain(item) for item in value]}
     return value
 
 
@@ -57,6 +63,9 @@ def _rich(tagged: dict[str, Any]) -> Any:
     ((tag, value),) = tagged.items()
     if tag == "dtype":
         return getattr(torch, value)
+    if ":" in tag:
+        module, name = tag.split(":")
+        return tuple.__new__(getattr(sys.modules[module], name), value)
     return tuple(value) if tag == "tuple" else _CLASSES[tag](*value)
 
 
