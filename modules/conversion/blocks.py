@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from te_norms.activations.types import ACTIVATIONS
 from te_norms.modules.attention import buckets
-from te_norms.modules.base import is_under_autocast
+from te_norms.modules.base import compute_dtype, is_under_autocast
 from te_norms.modules.block.layer import Layer
 from te_norms.modules.block.plan import Structure
 from te_norms.modules.block.tensors import Inputs, Results
@@ -24,7 +24,7 @@ from te_norms.modules.conversion.steps import applied, runs_plainly
 from te_norms.modules.conversion.swap import original_class
 from te_norms.norms.types import NormOptions
 from te_norms.rope.types import Heads, HeadTensors
-from te_norms.runtime.internals import run_forward_hooks
+from te_norms.runtime.internals import dispatch_mode_count, run_forward_hooks
 
 _POSITIONS = ("position_ids", "cache_position")  # they follow the length, but SDPA does not read them
 Linears = tuple[ConvertedLinear, ...]
@@ -167,22 +167,32 @@ def _backend_keywords(plan: Attention, given: dict[str, Any], training: bool) ->
     return keywords
 
 
-def _attend(attention: Any, plan: Attention, heads: list[Tensor], mask: Any, keywords: dict[str, Any]) -> Any:
-    name, length, extra = attention.config._attn_implementation, heads[0].shape[2], 0
-    if name == "sdpa" and not any([isinstance(v, Tensor) for k, v in keywords.items() if k not in _POSITIONS]):
-        causal = getattr(attention, "is_causal", True) if keywords.get("is_causal") is None else keywords["is_causal"]
-        extra = buckets.extra_tokens(heads[0], heads[1], mask, causal)
-    if extra != 0:
-        mask, heads = buckets.padded(extra, mask, *heads)
-    backend = plan.eager if name == "eager" else plan.backends[name]
-    out, weights = backend(attention, heads[0], heads[1], heads[2], mask, **keywords)
-    return out[:, :length] if extra != 0 else out, weights
+def _extra_tokens(attention: Any, stream: Tensor, mask: Any, keywords: dict[str, Any]) -> int:
+    """Those by which SDPA is padded, unless a cache adds keys."""
+    if any([isinstance(value, Tensor) for name, value in keywords.items() if name not in _POSITIONS]):
+        return 0
+    causal = getattr(attention, "is_causal", True) if keywords.get("is_causal") is None else keywords["is_causal"]
+    return buckets.extra_after(stream.shape[1], compute_dtype(stream), stream.device, mask, causal)
 
 
-def _output(attention: Any, plan: Attention, heads: Tensor) -> Tensor:
+def _attention_inputs(
+    attention: Any, results: Results, mask: Any, cache: Any, extra: int, is_padded: bool
+) -> tuple[Any, list[Tensor]]:
+    if is_padded:
+        heads = buckets.with_own_padding(extra, results.output, results.key, results.value)
+        return buckets.padded_mask(extra, mask), heads
+    heads = [results.output.transpose(1, 2), results.key.transpose(1, 2), results.value.transpose(1, 2)]
+    if cache is not None:
+        heads[1], heads[2] = cache.update(heads[1], heads[2], attention.layer_idx)
+    return (
+        buckets.padded(extra, mask, *heads) if heads[0].shape[2] == heads[1].shape[2] and extra != 0 else (mask, heads)
+    )
+
+
+def _output(attention: Any, plan: Attention, heads: Tensor, backend: str) -> Tensor:
     """SDPA saves its result, so a projection that reads that very tensor needs no copy of its own."""
     x, linears = heads.flatten(2).contiguous(), _plain_linears(attention, (plan.output,))
-    if linears is None or attention.config._attn_implementation != "sdpa" or not heads.is_contiguous():
+    if linears is None or backend != "sdpa" or not heads.is_contiguous():
         return value_at(attention, plan.output)(x)
     return linears[0]._run(Inputs(x, (_layer(linears),)), structure=Structure(save_original_input=True)).output
 
@@ -199,14 +209,20 @@ def attention_block(
         return None
     tables = _tables(plan, given.get(TABLES), lead.stream)
     stage = None if tables is None else _stage(attention, plan, tables)
-    if stage is None or attention.config._attn_implementation is None or not flags_hold(attention, plan.flags):
+    backend = attention.config._attn_implementation
+    if stage is None or backend is None or not flags_hold(attention, plan.flags):
         return None
 
-    results, stream = _run(lead, (linears,), None, *stage)
-    heads = [results.output.transpose(1, 2), results.key.transpose(1, 2), results.value.transpose(1, 2)]
-    if plan.cache is not None and given.get(plan.cache) is not None:
-        heads[1], heads[2] = given[plan.cache].update(heads[1], heads[2], attention.layer_idx)
-    out, weights = _attend(attention, plan, heads, given.get(MASK), _backend_keywords(plan, given, attention.training))
-    attended = _output(attention, plan, out), weights
+    (split, tensors), mask, keywords = stage, given.get(MASK), _backend_keywords(plan, given, attention.training)
+    cache = None if plan.cache is None else given.get(plan.cache)
+    extra = _extra_tokens(attention, lead.stream, mask, keywords) if backend == "sdpa" else 0
+    # The block's kernel writes the padding, except in a graph or for a mode that may copy what it sees.
+    pads = cache is None and not torch.compiler.is_compiling() and extra != 0 and not dispatch_mode_count()
+    results, stream = _run(lead, (linears,), None, split._replace(length_step=buckets.STEP) if pads else split, tensors)
+    mask, heads = _attention_inputs(attention, results, mask, cache, extra, pads)
+    attend = plan.eager if backend == "eager" else plan.backends[backend]
+    out, weights = attend(attention, heads[0], heads[1], heads[2], mask, **keywords)
+    out = out if heads[0].shape[2] == stream.shape[1] else out[:, : stream.shape[1]]
+    attended = _output(attention, plan, out, backend), weights
     run_forward_hooks(attention, attended)
     return attended, stream

@@ -76,10 +76,15 @@ def _handed_over(result: Any, order: Order, dense: bool) -> Any:
     return attach(result, order) if dense and order.spec is not None else result
 
 
+def _drops_nothing(module: Any) -> bool:
+    return type(module) is nn.Dropout and (module.p == 0 or not module.training) and runs_plainly(module)
+
+
 def applied(parent: nn.Module, steps: tuple[Step, ...], x: Tensor) -> Tensor:
     for step in steps:
         if isinstance(step, Child):
-            x = value_at(parent, step.path)(x)
+            child = value_at(parent, step.path)
+            x = x if _drops_nothing(child) else child(x)
         elif isinstance(step, Dropout):
             x = F.dropout(x, step.p, parent.training)
         else:

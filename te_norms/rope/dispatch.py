@@ -10,9 +10,15 @@ from te_norms.rope import torch_path
 from te_norms.rope.types import HeadGradients, Heads, HeadTensors, SplitHeads
 from te_norms.runtime.device import holds_data, runs_kernels
 from te_norms.runtime.ops import lazy_module, replayable_op
+from te_norms.runtime.shapes import round_up
+from te_norms.runtime.stand_in import view_of
 from te_norms.runtime.steps import empty
 
 _kernels = lazy_module("te_norms.rope.launchers")
+
+
+def _first_tokens(padded: Tensor, length: int) -> Tensor:
+    return view_of(padded, padded.dtype, 0, (padded.shape[0], length, *padded.shape[2:]), padded.stride())
 
 
 @replayable_op
@@ -26,13 +32,18 @@ def heads_forward(
     cos: Tensor | None,
     sin: Tensor | None,
 ) -> SplitHeads:
-    """The projection `x` as attention reads it: packed, and with its queries and keys normalised and rotated."""
+    """The projection `x` as attention reads it: token by token, with its queries and keys normalised and rotated."""
     tensors = HeadTensors(query_weight, query_bias, key_weight, key_bias, cos, sin)
-    out = SplitHeads(*[empty((*x.shape[:-1], n, heads.width), x.dtype, x.device) if n else None for n in heads[:3]])
+    tokens = x.shape[:-1] if heads.length_step == 1 else (x.shape[0], round_up(x.shape[1], heads.length_step))
+    out = whole = SplitHeads(*[empty((*tokens, n, heads.width), x.dtype, x.device) if n else None for n in heads[:3]])
+    if heads.length_step != 1:
+        out = SplitHeads(*[None if each is None else _first_tokens(each, x.shape[1]) for each in whole])
     if runs_kernels(x):
-        _kernels().forward(heads, x, tensors, out)
+        _kernels().forward(heads, x, tensors, whole)
     elif holds_data(x):
-        for target, values in zip(out, torch_path.forward(heads, x, tensors), strict=True):
+        for padded, target, values in zip(whole, out, torch_path.forward(heads, x, tensors), strict=True):
+            if padded is not target:
+                padded.zero_()
             if target is not None:
                 target.copy_(values.view(target.shape))
     return out

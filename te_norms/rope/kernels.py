@@ -118,7 +118,7 @@ def _normalized(
     return y
 
 
-@triton.jit(do_not_specialize=["tables_rows", "rows"])
+@triton.jit(do_not_specialize=["tables_rows", "rows", "length", "spacing", "places"])
 def heads_kernel(
     x: tl.tensor,
     x_stride: tl.tensor,
@@ -128,20 +128,27 @@ def heads_kernel(
     sin: tl.tensor,
     tables_rows: tl.tensor,
     rows: tl.tensor,
+    length: tl.tensor,
+    spacing: tl.tensor,
+    places: tl.tensor,
     out: tl.tuple,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
+    """The results have `places` tokens. Their sequences start `spacing` apart, with zeros after `length`."""
     TOTAL: tl.constexpr = HEADS.queries + HEADS.keys + HEADS.values
-    head, row = tl.program_id(0) % TOTAL, (tl.program_id(0) // TOTAL).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    head, place = tl.program_id(0) % TOTAL, (tl.program_id(0) // TOTAL).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    row = place
+    if spacing != length:
+        row = tl.where(place % spacing < length, place - place // spacing * (spacing - length), rows)
     kind, index, count = _locate_head(head, HEADS)
     lane, live = tl.arange(0, LANES)[None, :], (row < rows)[:, None]
-    mask = live & (lane < HEADS.width)
+    mask, written = live & (lane < HEADS.width), (place < places)[:, None] & (lane < HEADS.width)
     source = x + row[:, None] * x_stride + head * HEADS.width
-    target = _pick(kind, out[0], out[1], out[2]) + (row[:, None] * count + index) * HEADS.width + lane
+    target = _pick(kind, out[0], out[1], out[2]) + (place[:, None] * count + index) * HEADS.width + lane
     if kind == VALUE:
-        tl.store(target, tl.load(source + lane, mask), mask)
+        tl.store(target, tl.load(source + lane, mask, other=0.0), written)
     else:
         pair = _load_pair(source, live, HEADS.width, LANES, HEADS)
         if HEADS.norm is not None and HEADS.norm_first:
@@ -150,7 +157,7 @@ def heads_kernel(
             pair = _rotated(pair, _load_turn((cos, sin, tables_rows), row, rows, LANES, HEADS), False, HEADS)
         if HEADS.norm is not None and not HEADS.norm_first:
             pair = _normalized(pair, mask, weights, biases, kind, HEADS)
-        tl.store(target, pair[0], mask)
+        tl.store(target, tl.where(live, pair[0], 0.0), written)
 
 
 @triton.jit
@@ -178,9 +185,11 @@ def _store_partial_sums(
             tl.store(partials[i] + at * HEADS.width + lane, sums, (lane < HEADS.width) & inside & (kind == i))
 
 
-@triton.jit(do_not_specialize=["tables_rows", "rows"])
+@triton.jit(do_not_specialize=["length", "spacing", "tables_rows", "rows"])
 def heads_backward_kernel(
     grads: tl.tuple,
+    length: tl.tensor,
+    spacing: tl.tensor,
     x: tl.tensor,
     x_stride: tl.tensor,
     weights: tl.tuple,
@@ -205,7 +214,10 @@ def heads_backward_kernel(
     kind, index, count = _locate_head(head, HEADS)
     lane, live = tl.arange(0, LANES)[None, :], (row < rows)[:, None]
     mask = live & (lane < HEADS.width)
-    source = _pick(kind, grads[0], grads[1], grads[2]) + (row[:, None] * count + index) * HEADS.width
+    place = row
+    if spacing != length:
+        place = row + (row.to(tl.int32) // length).to(tl.int64) * (spacing - length)
+    source = _pick(kind, grads[0], grads[1], grads[2]) + (place[:, None] * count + index) * HEADS.width
     if kind == VALUE:
         dx = widen(tl.load(source + lane, mask, other=0.0))
     else:

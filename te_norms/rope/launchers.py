@@ -13,11 +13,14 @@ from te_norms.rope.types import HeadGradients, Heads, HeadTensors, SplitHeads
 from te_norms.runtime.device import Capabilities, capabilities
 from te_norms.runtime.launch import Launch
 from te_norms.runtime.reduce import sum_partials
-from te_norms.runtime.shapes import ceil_div, next_power_of_2, packed, row_count, strided_rows
+from te_norms.runtime.shapes import ceil_div, next_power_of_2, packed, row_count, strided_rows, with_own_memory
+from te_norms.runtime.sizes import derived
 from te_norms.runtime.steps import empty, launched_together
 from te_norms.runtime.tuning import plan_cache, tile_for
 
 _MOST_CAST_LANES = 256  # a tile of wider heads has too few rows for its transposed copy
+_PACKED = 0, 0  # as the length of a sequence, and the tokens from its start to the next one's
+_MOST_SPACING = 2**30
 
 
 def _family(heads: Heads) -> str:
@@ -47,10 +50,13 @@ def _forward_plan(heads: Heads) -> tuple[Launch, int]:
 
 
 def forward(heads: Heads, x: Tensor, tensors: HeadTensors, out: SplitHeads) -> None:
-    (launch, tile_rows), rows = _forward_plan(heads), row_count(x)
+    """`out` includes the zeros that `heads.length_step` asks for. One binary serves with and without them."""
+    (launch, tile_rows), targets = _forward_plan(heads._replace(length_step=1)), _three(out)
+    rows, places = row_count(x), row_count(targets[0]) // targets[0].shape[-2]
+    sequences = _PACKED if heads.length_step == 1 else (x.shape[1], targets[0].shape[1])
     weights, biases = _both(tensors.query_weight, tensors.key_weight), _both(tensors.query_bias, tensors.key_bias)
-    arguments = *strided_rows(x), weights, biases, *_tables(tensors), rows, _three(out)
-    launch(ceil_div(rows, tile_rows) * heads.total, x.device, arguments)
+    arguments = *strided_rows(x), weights, biases, *_tables(tensors), rows, *sequences, places, targets
+    launch(ceil_div(places, tile_rows) * heads.total, x.device, arguments)
 
 
 def _casts_by_head(heads: Heads, request: Request) -> bool:
@@ -98,6 +104,27 @@ def _store_backward(
     _finish_parameter_sums([pair for pair in zip(partials, totals, strict=True) if pair[0] is not None])
 
 
+def _spacing(*layouts: tuple[Any, Any]) -> int:
+    """How many tokens apart the sequences of these (batch, length, heads, width) start; -1 unless that is all that
+    sets them apart from packed ones."""
+    spacing = layouts[0][1][0] // (layouts[0][0][2] * layouts[0][0][3])
+    for (_, _, count, width), strides in layouts:
+        if strides != (spacing * count * width, count * width, width if count > 1 else strides[2], 1):
+            return -1
+    return spacing if spacing <= _MOST_SPACING else -1
+
+
+def _sources(grads: tuple[Tensor | None, ...]) -> tuple[Any, ...]:
+    """The gradients, and how their sequences lie. Those of padded attention need no copy."""
+    grads = tuple(map(with_own_memory, grads))
+    three = _three(grads)
+    if three[0].dim() == 4 and not three[0].is_contiguous():
+        spacing = derived(_spacing, *[(tuple(grad.shape), grad.stride()) for grad in three])
+        if spacing >= 0:
+            return three, three[0].shape[1], spacing
+    return _three(tuple(map(packed, grads))), *_PACKED
+
+
 def backward(
     heads: Heads,
     request: Request,
@@ -109,8 +136,9 @@ def backward(
     scale: Tensor | None,
     amax: Tensor | None,
 ) -> None:
-    sources = _three(tuple(map(packed, grads)))
-    operands = sources, *strided_rows(x), _both(tensors.query_weight, tensors.key_weight), *_tables(tensors)
+    heads, (sources, *sequences) = heads._replace(length_step=1), _sources(grads)
+    weights = _both(tensors.query_weight, tensors.key_weight)
+    operands = sources, *sequences, *strided_rows(x), weights, *_tables(tensors)
     rows = row_count(sources[0]) // sources[0].shape[-2]
     if _casts_by_head(heads, request):
         _store_backward(heads, request, operands, rows, out, (scale, amax))

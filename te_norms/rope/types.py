@@ -26,6 +26,7 @@ class Heads(NamedTuple):
     eps: float = 0.0
     weight_offset: float = 0.0
     norm_first: bool = False  # before the rotation
+    length_step: int = 1  # in memory, zeros follow each sequence of a (batch, length) input, up to a multiple of this
 
     @property
     def total(self) -> int:

@@ -75,8 +75,12 @@ def packed(x: Tensor | None) -> Tensor | None:
 def reshaped(fresh: Tensor, shape: Sequence[int]) -> Tensor:
     """A packed tensor under another shape, fit to be returned from a Function, which forbids changes to a view."""
     if isinstance(fresh, StandIn):
-        same = fresh.dim() == len(shape) and fresh.shape == (*shape,)
-        return fresh if same else view_of(fresh, fresh.dtype, 0, (*shape,), packed_strides(shape))
+        if fresh.dim() == len(shape) and fresh.shape == (*shape,):
+            return fresh
+        view = view_of(fresh, fresh.dtype, 0, (*shape,), packed_strides(shape))
+        if fresh is fresh.storage.tensor and fresh.storage.origin == "empty" and not fresh.storage.needs_tensor:
+            fresh.storage.tensor = view  # the replay then allocates this shape, and builds no view
+        return view
     return fresh.view(shape).detach()
 
 
