@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 
 import te_norms as te
-from te_norms.routing.functional import moe_permute, moe_unpermute
 
 
 class AllToAll(torch.autograd.Function):
@@ -35,13 +34,13 @@ def across_ranks(experts, x, top_k_index, top_k_weights):
     dist.all_to_all_single(arriving, counts)
     sent, received = torch.stack((counts, arriving)).view(2, ranks, held).sum(2).tolist()  # waits for the device
 
-    rows, row_id_map = moe_permute(x, top_k_index, -1, map_type="index")  # by expert, and so by rank
+    rows, row_id_map = te.moe_permute(x, top_k_index, -1, map_type="index")  # by expert, and so by rank
     rows = AllToAll.apply(rows, sent, received)
     # They arrive sorted by sender. Given each row's expert, `Experts` sorts them as it casts.
     expert = torch.repeat_interleave(arriving, output_size=len(rows))[:, None] % held
     rows = experts(rows, expert, rows.new_ones(expert.shape))  # even with no rows: every rank must join the backward
     rows = AllToAll.apply(rows, received, sent)
-    return moe_unpermute(rows, row_id_map, top_k_weights, map_type="index")
+    return te.moe_unpermute(rows, row_id_map, top_k_weights, map_type="index")
 
 
 def train(device, steps=20):

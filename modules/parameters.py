@@ -111,8 +111,13 @@ def for_each_expert(init_method: InitMethod | None) -> InitMethod | None:
     """A method that reads a fan-in would misread that of a stack."""
 
     def fill(stack: Tensor) -> None:
-        for matrix in stack.to_local() if is_dtensor(stack) else stack:  # type: ignore[attr-defined]
+        whole = torch.empty(stack.shape, dtype=stack.dtype, device=stack.device) if is_dtensor(stack) else stack
+        for matrix in whole:
             init_method(matrix)  # type: ignore[misc]
+        if whole is not stack:  # ranks with one seed would fill their own shards with the same experts
+            from torch.distributed.tensor import distribute_tensor
+
+            stack.copy_(distribute_tensor(whole, stack.device_mesh, stack.placements, src_data_rank=None))  # type: ignore[attr-defined]
 
     return init_method and fill
 

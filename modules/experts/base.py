@@ -75,4 +75,5 @@ class GroupedModule(FP8Module):
         # The block applies the routing weights before the second GEMM, so its bias needs them separately.
         chosen = index[:, :, None] == torch.arange(grouping.experts, device=index.device)
         shares = torch.where(chosen, weights[:, :, None], 0).sum(1)
-        return torch.addmm(out.view(-1, out.shape[-1]), shares.to(out.dtype), bias.to(out.dtype)).view(out.shape)
+        # Not a view, which would lose FSDP2's hook if it were changed in place.
+        return out + shares.to(out.dtype).view(*out.shape[:-1], grouping.experts) @ bias.to(out.dtype)

@@ -25,6 +25,7 @@ class _GroupedLayer(GroupedModule):
     """Its weight and its bias are each a parameter for every group, or a single stacked one."""
 
     save_original_input = False
+    _alternates = False  # weight0, bias0, weight1...: an optimizer's state dict goes by Transformer Engine's order
 
     def _add_layer(
         self, groups: int, shape: tuple[int, int], bias: bool, single: tuple[bool, bool], where: Any
@@ -38,10 +39,14 @@ class _GroupedLayer(GroupedModule):
             kind: [kind] if is_single else [f"{kind}{group}" for group in range(groups)]
             for kind, is_single in zip(("weight", "bias"), single, strict=True)
         }
-        for name in self._names["weight"]:
-            parameters.add_parameter(self, name, (groups, *shape) if single[0] else shape, where)
-        for name in self._names["bias"]:
-            parameters.add_bias(self, name, (groups, shape[0]) if single[1] else shape[0], bias, where)
+        names = self._names["weight"] + self._names["bias"]
+        if self._alternates and not any(single):
+            names = [f"{kind}{group}" for group in range(groups) for kind in self._names]
+        for name in names:
+            if name.startswith("weight"):
+                parameters.add_parameter(self, name, (groups, *shape) if single[0] else shape, where)
+            else:
+                parameters.add_bias(self, name, (groups, shape[0]) if single[1] else shape[0], bias, where)
 
     def _parts(self, kind: str) -> tuple[Tensor, ...]:
         return tuple([getattr(self, name) for name in self._names[kind]])
@@ -92,6 +97,7 @@ class GroupedLinear(_GroupedLayer):
     """
 
     _structure_fields = ("save_original_input",)
+    _alternates = True
 
     def __init__(
         self,
@@ -209,5 +215,6 @@ class GroupedLinearOp(_GroupedLayer):
         counts = counts_on_device(split_sizes, input)
         check_companion("the factors of the bias", scales, (input.numel() // input.shape[-1],), input)
         out = self._multiply(input, counts, False)
-        biases = self._stacked_bias()[group_of_each_row(counts.cumsum(0), len(scales))]
+        # In fp32, or backward would sum each group's rows in the bias's dtype.
+        biases = self._stacked_bias().float()[group_of_each_row(counts.cumsum(0), len(scales))]
         return out + (scales[:, None] * biases).to(out.dtype).view(out.shape)
