@@ -80,6 +80,20 @@ def run_losses(device: str) -> None:
     te.linear_cross_entropy(x, randn(203, WIDTH, device=device), target, recipe="current").backward()
 
 
+def run_experts(device: str) -> None:
+    """Empty, one-row and ragged groups, and skipped choices. On Hopper this runs the grouped GEMM too."""
+    index = torch.tensor([0] * 300 + [2] + [3] * 130 + [4] * 9)[torch.randperm(440)].view(-1, 2).to(device)
+    x, weights = randn(220, WIDTH, device=device), randn(220, 2, device=device)
+    experts = te.Experts(4, WIDTH, 72, params_dtype=x.dtype, device=device)
+    layer = te.GroupedLinear(4, WIDTH, 136, params_dtype=x.dtype, device=device)
+    for recipe in ("current", "rowwise", "blockwise"):
+        with te.autocast(recipe=recipe):
+            results = experts(x, index, weights), layer(x, [131, 0, 1, 88])
+        torch.autograd.backward(results, [result.detach() for result in results])
+    rows, places = te.moe_permute(x, index.int(), -1, map_type="index")
+    te.moe_unpermute(rows, places, weights, map_type="index").backward(x.detach())
+
+
 def run_scale_update(device: str) -> None:
     """From a loaded pending amax, since a step would bring cuBLAS under the sanitizer too."""
     layer = te.Linear(16, 16, device=device)
@@ -117,6 +131,7 @@ def launch_everything(device: str) -> set[str]:
         run_ops(3, WIDE, device)
         run_unpadded_casts(device)
         run_losses(device)
+        run_experts(device)
         run_scale_update(device)
     return {call.args[0].kernel.fn.__name__ for call in launches.call_args_list}
 

@@ -24,11 +24,10 @@ from te_norms.activations.dispatch import (
 from te_norms.activations.types import ACTIVATIONS
 from te_norms.norms.dispatch import norm_backward, norm_forward, norm_rebuild
 from te_norms.norms.types import GradientDtypes, NormOptions
-from te_norms.quantization.cast import cast, cast_groups
+from te_norms.quantization.cast import cast, cast_groups, cast_stack
 from te_norms.quantization.formats import E4M3
 from te_norms.quantization.outputs import Request
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, MX_BLOCK, ROW, Spec
-from te_norms.routing.dispatch import gather_sum
 from te_norms.routing.sorting import groups_from_choices
 from te_norms.runtime import tuned
 from te_norms.runtime.shapes import ceil_div, next_power_of_2
@@ -69,10 +68,13 @@ TILE_KINDS = {
     "activation": _FORWARD,
     "gated_backward": _BOTH,
     "activation_backward": _BOTH,
-    "grouped_cast": _BOTH,
-    "grouped_gated": _FORWARD,
-    "grouped_gated_backward": _BOTH,
-    "gather": ("plain",),
+    "grouped_cast": ("both", "both_128"),
+    "grouped_gated": ("rows", "rows_128"),
+    "grouped_gated_backward": ("both", "both_128"),
+    "phased_cast": ("both", "both_lines"),
+    "phased_grouped_cast": ("both", "both_lines"),
+    "phased_grouped_gated": ("rows", "rows_lines"),
+    "phased_grouped_gated_backward": ("both", "both_lines"),
 }
 
 
@@ -102,17 +104,16 @@ def row_candidates(family, width):
 
 
 def tile_candidates(family, kind):
-    if family == "gather":
-        return [Tile(rows, cols, 4) for rows, cols in ((32, 128), (16, 128), (8, 128), (8, 256), (4, 256), (2, 512))]
     if kind in ("both_128", "squares"):
         shapes = [(128, 128, 8), (128, 128, 16)]
     elif kind == "columns_128":
         shapes = [(128, 16, 1), (128, 16, 2), (128, 32, 2), (128, 32, 4), (128, 64, 4), (128, 64, 8)]
     elif kind.startswith(("both", "columns")) or kind == "measure_lines":
         shapes = [(32, 32, 1), (64, 32, 2), (32, 64, 2), (32, 64, 4), (64, 64, 4), (32, 128, 4), (64, 128, 4)]
+        shapes += [(128, 32, 4), (128, 64, 8), (64, 128, 8)] * family.startswith(("grouped", "phased"))
     else:
         tiles = [Tile(16, 128, 4), Tile(32, 128, 4), Tile(64, 128, 8)]  # a wider tile would idle on narrow rows
-        return tiles + [Tile(64, 128, 4), Tile(32, 128, 2), Tile(128, 128, 8)] * family.startswith("grouped")
+        return tiles + [Tile(64, 128, 4), Tile(32, 128, 2), Tile(128, 128, 8)] * ("grouped" in family)
     tiles = []
     if kind == "both_128" and family.endswith("backward"):
         tiles = [Tile(128, 128, warps, strip, cap) for strip, warps, cap in _STRIPS]
@@ -137,8 +138,8 @@ def expert_workload(family, request, state):
     def run(index):
         wide = pool[index, : rows * 2048].view(rows, 2048)
         dy, hidden = pool[index, : rows * 768].view(rows, 768), pool[index, rows * 768 : rows * 2304].view(rows, 1536)
-        if family == "gather":
-            return gather_sum(request, wide, groups.places, None)
+        if family == "cast":
+            return cast_stack(request, (wide,), 32, None)
         if family == "grouped_cast":
             return cast_groups(request, groups, wide[:tokens], *state)
         if family == "grouped_gated":
@@ -153,11 +154,11 @@ def workload(family, kind, width):
     """A function of the buffer set's index that runs the pass `kind`, among any others that its request needs."""
     direction, _, block = kind.partition("_")
     if direction == "measure":
-        direction = "both" if family.endswith(("cast", "backward")) else "rows"
+        direction = "both" if family == "cast" or family.endswith("backward") else "rows"
     spec = Spec(E4M3, BLOCK_2D, "pow2") if kind == "squares" else SPECS[block]
     usage = direction != "columns", direction != "rows"
     pool, ones = _buffers()
-    delayed = spec == SPECS[""] and kind != "measure"
+    delayed = spec == SPECS[""] and kind != "measure" and not family.startswith("phased")
     request = Request(BF16, True) if kind == "plain" else Request(BF16, False, spec, *usage, 16)
     state = (ones[:1], ones[4:5].clone()) if delayed and kind != "plain" else (None, None)
     rows = ELEMENTS // width // 128 * 128
@@ -166,8 +167,8 @@ def workload(family, kind, width):
     bias, mean = (weight, stats) if options.centered else (None, None)
     act = ACTIVATIONS["swiglu" if family.startswith("gated") else "gelu"]
 
-    if family.startswith(("grouped", "gather")):
-        return expert_workload(family, request, state)
+    if family.startswith(("grouped", "phased")):
+        return expert_workload(family.removeprefix("phased_"), request, state)
 
     def run(index):
         x, other, third = pool[index, : 3 * rows * width].view(3, rows, width)

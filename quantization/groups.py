@@ -15,7 +15,8 @@ from te_norms.runtime.sizes import derived
 SLAB = 128  # FP8 data is padded to multiples of this in both directions
 TILE_ROWS = 256  # of the GEMM
 BAND = 8  # the GEMM takes this many rows of tiles together, so that the operands in use fit L2
-BOUND_FIELDS, SLAB_FIELDS, BAND_FIELDS = 3, 3, 5
+LAG = 8  # slabs that are measured between a group's last and its first cast: enough to end first, and few for L2
+BOUND_FIELDS, SLAB_FIELDS, BAND_FIELDS, PHASE_FIELDS = 3, 3, 5, 5
 
 
 class Groups(NamedTuple):
@@ -24,19 +25,20 @@ class Groups(NamedTuple):
     bounds: Tensor  # for each group: its first row, its rows, its first slab
     slabs: Tensor  # for each slab: its first row, its rows, its group
     bands: Tensor  # for each row of GEMM tiles, of its band: the first row, the rows, group, first slab, first such row
+    phases: Tensor  # each slab twice: its entry; its number; 0 to measure it, or to cast it the slabs of its group
     slots: Tensor | None = None  # if the rows are gathered from tokens, each one's `token * k + choice`
     places: Tensor | None = None  # and the row of each (token, choice); -1 if it is skipped
 
 
 def most_units(rows: int, groups: int, unit: int) -> int:
     """How many pieces of `unit` rows the groups can need."""
-    return (rows + derived(min, groups, rows) * (unit - 1)) // unit
+    return (rows + min(groups, rows) * (unit - 1)) // unit
 
 
 def table_shapes(rows: int, groups: int) -> tuple[tuple[int, int], ...]:
     """`bands` always ends with an entry that has no rows."""
-    slabs, tiles = most_units(rows, groups, SLAB), most_units(rows, groups, TILE_ROWS)
-    return (groups, BOUND_FIELDS), (slabs, SLAB_FIELDS), (tiles + 1, BAND_FIELDS)
+    slabs, tiles = (derived(most_units, rows, groups, unit) for unit in (SLAB, TILE_ROWS))
+    return (groups, BOUND_FIELDS), (slabs, SLAB_FIELDS), (tiles + 1, BAND_FIELDS), (2 * slabs, PHASE_FIELDS)
 
 
 def _starts(sizes: Tensor) -> Tensor:
@@ -50,22 +52,32 @@ def _units(counts: Tensor, unit: int, room: int) -> tuple[Tensor, Tensor]:
     return group, number - _starts(sizes)[group]  # type: ignore[arg-type]
 
 
+def _phases(slabs: Tensor, sizes: Tensor) -> Tensor:
+    """Slab `i` is measured at time `i`. Its cast is later by its group's slabs and `LAG`. Unused slabs go last."""
+    number, size = torch.arange(len(slabs), device=slabs.device), sizes[slabs[:, 2]]
+    measuring, casting = (torch.column_stack((slabs, number, awaited)) for awaited in (size * 0, size))
+    unused = (slabs[:, 1] == 0) * (2 * len(slabs) + LAG)
+    times = torch.cat((number + unused, number + unused + (unused == 0) * (size + LAG - 1)))
+    return torch.cat((measuring, casting))[times.argsort(stable=True)]
+
+
 def tables_for(counts: Tensor, rows: int) -> Groups:
     """The PyTorch twin of the kernel that makes the tables."""
-    _, (slab_room, _), (tile_room, _) = table_shapes(rows, len(counts))
+    _, (slab_room, _), (tile_room, _), _ = table_shapes(rows, len(counts))
     counts = counts.long()
     first_row, first_slab = _starts(counts), _starts((counts + SLAB - 1) // SLAB)
     bounds = first_row, counts, first_slab
 
     group, within = _units(counts, SLAB, slab_room)
     slabs = first_row[group] + within * SLAB, (counts[group] - within * SLAB).clamp(0, SLAB), group
+    phases = _phases(torch.stack(slabs, 1), (counts + SLAB - 1) // SLAB)
 
     group, within = _units(counts, TILE_ROWS, tile_room)
     before = within // BAND * BAND * TILE_ROWS
     height = (counts[group] - before).clamp_max(BAND * TILE_ROWS) * (within * TILE_ROWS < counts[group])
     first_tile = torch.arange(tile_room, device=counts.device) - within % BAND
     bands = first_row[group] + before, height, group, first_slab[group] + before // SLAB, first_tile
-    return Groups(*(torch.stack(fields, 1).int() for fields in (bounds, slabs, bands)))
+    return Groups(*(torch.stack(fields, 1).int() for fields in (bounds, slabs, bands)), phases.int())  # type: ignore[call-arg]
 
 
 class Span(NamedTuple):

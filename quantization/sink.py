@@ -29,6 +29,7 @@ class Sink(NamedTuple):
     measured: Tensor | None  # from the measuring pass: the tensor's amax, or each row's
     measured_t: Tensor | None  # and each column's
     partial_sums: Tensor | None
+    progress: Tensor | None = None  # if one launch measures and casts: for each group, its programs that have measured
 
 
 class Shift(NamedTuple):
@@ -41,6 +42,8 @@ class Shift(NamedTuple):
     group: Any
     given_scale: Any
     partial_sums: Any
+    progress: Any
+    awaited: Any  # the count that this must reach
 
 
 class StoreFormat(NamedTuple):
@@ -72,6 +75,9 @@ class StoreFormat(NamedTuple):
     bias: int
     fnuz: bool
     max_mantissa: int
+
+    phased: bool = False  # other programs of this launch run the `measuring` format, and a cast waits for its group's
+    measuring: Any = None
 
     @property
     def casts(self) -> bool:

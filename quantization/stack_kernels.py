@@ -7,18 +7,49 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from te_norms.quantization.groups import SLAB, Groups
+from te_norms.quantization.groups import Groups
 from te_norms.quantization.outputs import Outputs, Request
-from te_norms.quantization.stack_tiles import locate_matrix, locate_slab, run_on_slabs, shift_of, stack_sink
-from te_norms.quantization.store import padded, program_index, scale_is_set, store_tiles
+from te_norms.quantization.slots import Slot
+from te_norms.quantization.stack_tiles import (
+    locate_matrix,
+    locate_slab,
+    matrix_programs,
+    run_on_slabs,
+    shift_of,
+    slab_sink,
+    slab_table,
+    stack_sink,
+)
+from te_norms.quantization.store import announce_measured, padded, scale_is_set, store_tiles
 from te_norms.quantization.tiles import TilePlan, load_tile, tile_corner, tile_lanes
 from te_norms.runtime.device import Capabilities, capabilities
 from te_norms.runtime.launch import Launch
-from te_norms.runtime.shapes import packed, round_up, strided_rows
+from te_norms.runtime.shapes import packed, strided_rows
 from te_norms.runtime.steps import empty, from_torch
 from te_norms.runtime.tuning import plan_cache
 
 _ADDRESSES_PER_LAUNCH = 96  # a launch has room for 128 parameters
+
+
+@triton.jit
+def _cast_tile(operands: tl.tuple, part: tl.tuple, shift: tl.tuple, FORMAT: tl.constexpr, TILE: tl.constexpr) -> None:
+    x, stride, first, slots, choices, cols, sink = operands
+    first_row, first_col, row, col = tile_lanes(tile_corner(part.program, cols, TILE), FORMAT, TILE)
+    source = first + row
+    if slots is not None:
+        source = (tl.load(slots + source, row < part.rows, other=0) // choices).to(tl.int64)
+    values = load_tile(x, stride, source, col, (row < part.rows)[:, None] & (col < cols)[None, :])
+    store_tiles((values,), first_row, first_col, padded(cols, FORMAT.pad), part.rows, cols, sink, FORMAT, shift)
+
+
+@triton.jit
+def _cast_part(operands: tl.tuple, part: tl.tuple, shift: tl.tuple, FORMAT: tl.constexpr, TILE: tl.constexpr) -> None:
+    if part.rows > 0:
+        if FORMAT.phased and part.awaited == 0:
+            _cast_tile(operands, part, shift, FORMAT.measuring, TILE)
+            announce_measured(operands[6], shift)
+        elif not FORMAT.skippable or not scale_is_set(operands[6]):
+            _cast_tile(operands, part, shift, FORMAT, TILE)
 
 
 @triton.jit
@@ -33,22 +64,16 @@ def cast_groups_kernel(
     FORMAT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    part = locate_slab(program_index(FORMAT), slabs, cols, TILE)
-    step, shift = padded(cols, FORMAT.pad), shift_of(part, stack, cols, FORMAT, TILE)
-    if part.rows > 0:
-        if not FORMAT.skippable or not scale_is_set(stack.sink):
-            first_row, first_col, row, col = tile_lanes(tile_corner(part.program, cols, TILE), FORMAT, TILE)
-            source = part.first_row + row
-            if slots is not None:
-                source = (tl.load(slots + source, row < part.rows, other=0) // choices).to(tl.int64)
-            values = load_tile(x, stride, source, col, (row < part.rows)[:, None] & (col < cols)[None, :])
-            store_tiles((values,), first_row, first_col, step, part.rows, cols, stack.sink, FORMAT, shift)
+    part = locate_slab(slabs, cols, FORMAT, TILE)
+    operands = x, stride, part.first_row, slots, choices, cols, stack.sink
+    _cast_part(operands, part, shift_of(part, stack, cols, FORMAT, TILE), FORMAT, TILE)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def cast_stack_kernel(
     x: tl.tensor,
     offsets: tl.tensor,
+    count: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
     stack: tl.tuple,
@@ -56,15 +81,11 @@ def cast_stack_kernel(
     TILE: tl.constexpr,
 ) -> None:
     """The matrices are packed. They follow one another, or start `offsets` times 16 bytes from `x`."""
-    part = locate_matrix(program_index(FORMAT), rows, cols, TILE)
-    if offsets is None:
-        x += part.first_row * cols
-    else:
-        x += tl.load(offsets + part.group) * (128 // x.dtype.element_ty.primitive_bitwidth)
-    first_row, first_col, row, col = tile_lanes(tile_corner(part.program, cols, TILE), FORMAT, TILE)
-    values = load_tile(x, cols, row, col, (row < rows)[:, None] & (col < cols)[None, :])
-    step, shift = padded(cols, FORMAT.pad), shift_of(part, stack, cols, FORMAT, TILE)
-    store_tiles((values,), first_row, first_col, step, rows, cols, stack.sink, FORMAT, shift)
+    part = locate_matrix(count, rows, cols, FORMAT, TILE)
+    if offsets is not None:
+        x += tl.load(offsets + part.group, part.rows > 0, other=0) * (128 // x.dtype.element_ty.primitive_bitwidth)
+    operands = x, cols, part.first_row if offsets is None else 0, None, None, cols, stack.sink
+    _cast_part(operands, part, shift_of(part, stack, cols, FORMAT, TILE), FORMAT, TILE)
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -79,7 +100,7 @@ _WRITE_OFFSETS = Launch(write_offsets_kernel, (), 1)
 
 @plan_cache
 def _plan(kernel: Any, family: str, request: Request, has_scale: bool, record: bool, device: Capabilities) -> TilePlan:
-    return TilePlan.of(kernel, family, (), device, (request, has_scale, record))
+    return TilePlan.of(kernel, family, (), device, (request, has_scale, record), stacked=True)
 
 
 def cast_groups(
@@ -89,8 +110,8 @@ def cast_groups(
         cast_groups_kernel, "grouped_cast", request, scale is not None, amax is not None, capabilities(x.device)
     )
     cols, choices = x.shape[-1], None if groups.places is None else groups.places.shape[1]
-    stack = stack_sink(plan, 0, out, cols, scale, amax, groups.slabs)
-    arguments = *strided_rows(x), groups.slabs, groups.slots, choices, cols, stack
+    stack = slab_sink(plan, 0, out, cols, Slot(scale, amax), groups)
+    arguments = *strided_rows(x), slab_table(plan, groups), groups.slots, choices, cols, stack
     run_on_slabs(plan, groups, cols, arguments, stack.sink, out)
 
 
@@ -108,6 +129,7 @@ def cast_stack(request: Request, parts: tuple[Tensor, ...], rows: int, out: Outp
         for first in range(0, len(parts), _ADDRESSES_PER_LAUNCH):
             _WRITE_OFFSETS(1, device, (offsets, first, parts[0], parts[first : first + _ADDRESSES_PER_LAUNCH]))
     plan = _plan(cast_stack_kernel, "cast", request, scale is not None, False, capabilities(device))
-    codes = out.data_t if out.data is None else out.data
-    stack = stack_sink(plan, 0, out, cols, scale, None, codes)
-    plan.launch(codes.shape[0] * round_up(rows, SLAB), cols, device, (parts[0], offsets, rows, cols, stack))
+    count = (out.data_t if out.data is None else out.data).shape[0]
+    arguments = parts[0], offsets, count, rows, cols, stack_sink(plan, 0, out, cols, Slot(scale), count, count, device)
+    for each in plan.passes:
+        each.launch(matrix_programs(each, plan.phased, count, rows, cols), device, arguments)

@@ -48,6 +48,18 @@ def _raise_amax(pointers: tl.tensor, bits: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
+def _add_to_progress(sink: tl.tuple, shift: tl.tuple, amount: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor:
+    return tl.atomic_add(sink.progress.to(tl.pointer_type(tl.int32), bitcast=True) + shift.progress, amount, sem=ORDER)
+
+
+@triton.jit
+def announce_measured(sink: tl.tuple, shift: tl.tuple) -> None:
+    """Ends a measuring program of a phased launch."""
+    tl.debug_barrier()  # one thread counts for all
+    _add_to_progress(sink, shift, 1, "release")
+
+
+@triton.jit
 def _measured(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask, other=0.0).to(tl.int32, bitcast=True)
 
@@ -199,6 +211,7 @@ def store_tiles(
             None if sink.measured is None else sink.measured + shift.scales,
             None if sink.measured_t is None else sink.measured_t + shift.scales_t,
             None if sink.partial_sums is None else sink.partial_sums + shift.partial_sums,
+            sink.progress,
         )
     HEIGHT: tl.constexpr = tiles[0].shape[0]
     WIDTH: tl.constexpr = tiles[0].shape[1]
@@ -210,6 +223,9 @@ def store_tiles(
         rounded += (round_to(tiles[i], FORMAT.dtype),)
         peak = magnitude_bits(rounded[i]) if i == 0 else tl.maximum(peak, magnitude_bits(rounded[i]))
 
+    if FORMAT.phased and sink.progress is not None:  # as late as can be, with the tile's loads under way
+        while _add_to_progress(sink, shift, 0, "acquire") < shift.awaited:
+            pass
     scale = tl.full((), 1.0, tl.float32)
     if FORMAT.block_rows == 0 and (FORMAT.rowwise or FORMAT.columnwise) and not FORMAT.measure:
         scale = _tensor_scale(sink, (first_row == 0) & (first_col == 0), FORMAT)

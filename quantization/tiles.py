@@ -22,6 +22,9 @@ from te_norms.runtime.shapes import ceil_div, round_up
 from te_norms.runtime.steps import empty
 from te_norms.runtime.tuning import Tile, tile_for
 
+# These start a launch's programs in order, so one may wait for those before it. "cpu" is Triton's interpreter.
+_ORDERED_TARGETS = ("sm_90", "cpu")
+
 
 @triton.jit
 def tiles_across(cols: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
@@ -154,16 +157,22 @@ class TilePlan:
         formats: tuple[StoreFormat, ...],
         measuring: tuple[StoreFormat, ...],
         width: int | None = None,
+        may_phase: bool = False,
     ) -> None:
+        """With `may_phase`, a measuring pass that cannot be skipped shares the launch of the other."""
         self.formats = formats
         self.measures = [fmt.measure for fmt in measuring]
         all_formats = [formats]
-        if any(self.measures):
+        self.phased = may_phase and any(self.measures) and not any(fmt.skippable for fmt in measuring)
+        if self.phased:
+            pairs = zip(formats, measuring, strict=True)
+            all_formats = [tuple(fmt._replace(phased=True, measuring=first) for fmt, first in pairs)]
+        elif any(self.measures):
             skippable = all(fmt.skippable for fmt in measuring if fmt.measure) and measuring[0].measure
             all_formats.insert(0, tuple(fmt._replace(skippable=skippable) for fmt in measuring))
         self.passes: list[TilePass] = []
         for pass_formats in all_formats:
-            tile = tile_for(family, pass_kind(pass_formats))
+            tile = tile_for("phased_" * self.phased + family, pass_kind(pass_formats))
             tile = _covering(tile if width is None else tile.with_width(width), pass_formats)
             constants, grid = _pass_constants(tile, pass_formats, max(fmt.pad for fmt in formats))
             registers = tile.registers if pass_formats[0].native_cast else None  # tuned for the short, native casts
@@ -179,17 +188,19 @@ class TilePlan:
         device: Capabilities,
         *results: tuple[Request, bool, bool],
         width: int | None = None,
+        stacked: bool = False,
     ) -> "TilePlan":
         """Each of `results` is a request, whether its scale is given, and whether its amax is recorded.
 
-        A kernel may need its tiles to have a `width`, which must hold whole scale blocks.
+        A kernel may need its tiles to have a `width`, which must hold whole scale blocks. One that is
+        `stacked` follows `stack_tiles.py`.
         """
         formats = tuple(store_format(request, record, device) for request, _, record in results)
         measuring = tuple(
             measuring_format(fmt, request, has_scale)
             for fmt, (request, has_scale, _) in zip(formats, results, strict=True)
         )
-        return cls(kernel, family, options, formats, measuring, width)
+        return cls(kernel, family, options, formats, measuring, width, stacked and device.target in _ORDERED_TARGETS)
 
     def sink(
         self, out: Outputs, rows: int, cols: int, scale: Tensor | None, amax: Tensor | None, device: torch.device

@@ -11,8 +11,9 @@ from te_norms.activations.kernels import backward_plan, backward_tile, forward_p
 from te_norms.activations.types import Activation, ActivationGradients
 from te_norms.quantization.groups import Groups
 from te_norms.quantization.outputs import Outputs, Request
-from te_norms.quantization.stack_tiles import locate_slab, run_on_slabs, shift_of, stack_sink
-from te_norms.quantization.store import program_index
+from te_norms.quantization.slots import Slot
+from te_norms.quantization.stack_tiles import locate_slab, run_on_slabs, shift_of, slab_sink, slab_table
+from te_norms.quantization.store import announce_measured
 from te_norms.runtime.device import capabilities
 from te_norms.runtime.shapes import ceil_div, packed, strided_rows
 from te_norms.runtime.steps import from_torch, zeros
@@ -37,17 +38,15 @@ def grouped_activation_kernel(
     TILE: tl.constexpr,
     ACT: tl.constexpr,
 ) -> None:
-    part = locate_slab(program_index(FORMAT), slabs, cols, TILE)
+    part = locate_slab(slabs, cols, FORMAT, TILE)
     if part.rows > 0:
-        operands = (
-            (x + part.first_row * stride, stride, None, 0, None),
-            factors,
-            part.rows,
-            cols,
-            stack.sink,
-            shift_of(part, stack, cols, FORMAT, TILE),
-        )
-        forward_tile(part.program, operands, FORMAT, TILE, ACT)
+        shift = shift_of(part, stack, cols, FORMAT, TILE)
+        operands = (x + part.first_row * stride, stride, None, 0, None), factors, part.rows, cols, stack.sink, shift
+        if FORMAT.phased and part.awaited == 0:
+            forward_tile(part.program, operands, FORMAT.measuring, TILE, ACT)
+            announce_measured(stack.sink, shift)
+        else:
+            forward_tile(part.program, operands, FORMAT, TILE, ACT)
 
 
 @triton.jit(do_not_specialize=["factors"])
@@ -70,8 +69,9 @@ def grouped_activation_backward_kernel(
     LAYOUT: tl.constexpr = FORMAT.by_rows if TILE.strips else FORMAT
     SIDE_LAYOUT: tl.constexpr = SIDE_FORMAT.by_rows if TILE.strips else SIDE_FORMAT
     SUMMED: tl.constexpr = TILE.by_rows if TILE.strips else TILE
-    part = locate_slab(program_index(LAYOUT), slabs, 2 * cols if STRADDLE else cols, TILE)
+    part = locate_slab(slabs, 2 * cols if STRADDLE else cols, LAYOUT, TILE)
     if part.rows > 0:
+        shift = shift_of(part, stack, 2 * cols if ACT.gated else cols, LAYOUT, SUMMED)
         operands = (
             (x + part.first_row * stride, stride, None, 0, None),
             factors,
@@ -80,11 +80,15 @@ def grouped_activation_backward_kernel(
             part.rows,
             cols,
             stack.sink,
-            shift_of(part, stack, 2 * cols if ACT.gated else cols, LAYOUT, SUMMED),
+            shift,
             side_stack.sink,
             shift_of(part, side_stack, cols, SIDE_LAYOUT, SUMMED),
         )
-        backward_tile(part.program, operands, FORMAT, SIDE_FORMAT, TILE, ACT, STRADDLE)
+        if LAYOUT.phased and part.awaited == 0:
+            backward_tile(part.program, operands, FORMAT.measuring, SIDE_FORMAT.measuring, TILE, ACT, STRADDLE)
+            announce_measured(stack.sink, shift)
+        else:
+            backward_tile(part.program, operands, FORMAT, SIDE_FORMAT, TILE, ACT, STRADDLE)
 
 
 def _factors(groups: Groups, weights: Tensor | None, partial_sums: Tensor | None = None) -> Factors:
@@ -102,9 +106,9 @@ def forward(
     amax: Tensor | None,
 ) -> None:
     cols, result = x.shape[1] // (1 + act.gated), (request, scale is not None, amax is not None)
-    plan = forward_plan(grouped_activation_kernel, act, capabilities(x.device), result)
-    stack = stack_sink(plan, 0, out, cols, scale, amax, groups.slabs)
-    arguments = *strided_rows(x), groups.slabs, _factors(groups, factors), cols, stack
+    plan = forward_plan(grouped_activation_kernel, act, capabilities(x.device), result, grouped=True)
+    stack = slab_sink(plan, 0, out, cols, Slot(scale, amax), groups)
+    arguments = *strided_rows(x), slab_table(plan, groups), _factors(groups, factors), cols, stack
     run_on_slabs(plan, groups, cols, arguments, stack.sink, out)
 
 
@@ -128,12 +132,14 @@ def backward(
     """Returns the gradient of `factors`, if it is asked for."""
     device, cols = x.device, int(dy.shape[1])
     results = (requests[0], scale is not None, amax is not None), (requests[1], rebuild_scale is not None, False)
-    plan, straddle = backward_plan(grouped_activation_backward_kernel, act, cols, capabilities(device), *results)
-    stack = stack_sink(plan, 0, grads.input, x.shape[1], scale, amax, groups.slabs)
-    side = stack_sink(plan, 1, grads.rebuilt, cols, rebuild_scale, None, groups.slabs)
+    plan, straddle = backward_plan(
+        grouped_activation_backward_kernel, act, cols, capabilities(device), *results, grouped=True
+    )
+    stack = slab_sink(plan, 0, grads.input, x.shape[1], Slot(scale, amax), groups)
+    side = slab_sink(plan, 1, grads.rebuilt, cols, Slot(rebuild_scale), groups)
     # Zeros, since no row writes those of a skipped choice.
     sums = zeros(ceil_div(cols, plan.passes[-1].grid.cols) * factors.numel(), device) if for_factors else None
-    inputs = *strided_rows(x), *strided_rows(dy), groups.slabs, _factors(groups, factors, sums)
+    inputs = *strided_rows(x), *strided_rows(dy), slab_table(plan, groups), _factors(groups, factors, sums)
     run_on_slabs(plan, groups, 2 * cols if straddle else cols, (*inputs, cols, stack, side), stack.sink, grads.input)
     return (
         None if sums is None else from_torch(factors.shape, factors.dtype, _summed, sums, factors.shape, factors.dtype)

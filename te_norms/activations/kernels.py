@@ -196,24 +196,31 @@ def activation_backward_kernel(
     backward_tile(program, operands, FORMAT, SIDE_FORMAT, TILE, ACT, STRADDLE)
 
 
-def _family(kernel: Any, act: Activation) -> str:
-    return "grouped_" * kernel.fn.__name__.startswith("grouped_") + ("gated" if act.gated else "activation")
+def _family(act: Activation, grouped: bool) -> str:
+    return "grouped_" * grouped + ("gated" if act.gated else "activation")
 
 
 @plan_cache
-def forward_plan(kernel: Any, act: Activation, device: Capabilities, result: tuple[Request, bool, bool]) -> TilePlan:
-    return TilePlan.of(kernel, _family(kernel, act), (act,), device, result)
+def forward_plan(
+    kernel: Any, act: Activation, device: Capabilities, result: tuple[Request, bool, bool], grouped: bool = False
+) -> TilePlan:
+    return TilePlan.of(kernel, _family(act, grouped), (act,), device, result, stacked=grouped)
 
 
 @plan_cache
 def backward_plan(
-    kernel: Any, act: Activation, width: int, device: Capabilities, *results: tuple[Request, bool, bool]
+    kernel: Any,
+    act: Activation,
+    width: int,
+    device: Capabilities,
+    *results: tuple[Request, bool, bool],
+    grouped: bool = False,
 ) -> tuple[TilePlan, bool]:
     request = results[0][0]
     seam = max(request.pad, request.spec.block[1] if request.spec else 1)
     straddle = act.gated and not act.interleaved and width % seam != 0
-    family = _family(kernel, act) + "_backward"
-    return TilePlan.of(kernel, family, (act, straddle), device, *results), straddle
+    family = _family(act, grouped) + "_backward"
+    return TilePlan.of(kernel, family, (act, straddle), device, *results, stacked=grouped), straddle
 
 
 def _source(x: Tensor, up: Tensor | None, bias: Tensor | None) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from te_norms.runtime.shapes import ceil_div, next_power_of_2, packed
 from te_norms.runtime.steps import empty
 
 SLAB, TILE_ROWS, BAND = tl.constexpr(layout.SLAB), tl.constexpr(layout.TILE_ROWS), tl.constexpr(layout.BAND)
-BOUND_FIELDS = tl.constexpr(layout.BOUND_FIELDS)
+BOUND_FIELDS, LAG = tl.constexpr(layout.BOUND_FIELDS), tl.constexpr(layout.LAG)
 _CHUNK, _WARPS = 8192, 16
 _TABLE_ELEMENTS = 4096  # a program compares this many pairs of an entry and a group
 
@@ -64,6 +64,18 @@ def _store_entries(table: tl.tensor, number: tl.tensor, mask: tl.tensor, fields:
         tl.store(table + number * len(fields) + i, fields[i], mask)
 
 
+@triton.jit
+def _phase_entries(number: tl.tensor, group: tl.tensor, size: tl.tensor, counts: tl.tensor) -> tl.tuple:
+    """Where slabs in use are measured and cast: after all that comes earlier in the order of `groups._phases`."""
+    sizes, lane = tl.cdiv(counts, SLAB), tl.arange(0, counts.shape[0])[None, :]
+    first_cast, time = (tl.cumsum(sizes, 0) + (LAG - 1))[None, :], number + size + (LAG - 1)
+    before_measuring = number[:, None] - first_cast
+    before_casting = time[:, None] - first_cast + (lane < group[:, None]).to(tl.int32)
+    measuring = number + tl.sum(tl.minimum(tl.maximum(before_measuring, 0), sizes[None, :]), 1)
+    casts = tl.sum(tl.minimum(tl.maximum(before_casting, 0), sizes[None, :]), 1)
+    return measuring, tl.minimum(time + 1, tl.sum(sizes)) + casts
+
+
 @triton.jit(do_not_specialize=["sizes"])
 def group_tables_kernel(
     given: tl.tensor, tables: tl.tuple, valid: tl.tensor, sizes: tl.tuple, LANES: tl.constexpr, ENTRIES: tl.constexpr
@@ -82,7 +94,12 @@ def group_tables_kernel(
     number = tl.program_id(0) * ENTRIES + tl.arange(0, ENTRIES)
     group, within, rows, first_row, _ = _units(number, counts, groups, SLAB)
     height = tl.minimum(tl.maximum(rows - within * SLAB, 0), SLAB)
-    _store_entries(tables[1], number, number < slab_room, (first_row + within * SLAB, height, group))
+    start, size, has_room = first_row + within * SLAB, tl.cdiv(rows, SLAB), number < slab_room
+    _store_entries(tables[1], number, has_room, (start, height, group))
+    measuring, casting = _phase_entries(number, group, size, counts)
+    measuring, casting = tl.where(height > 0, measuring, 2 * number), tl.where(height > 0, casting, 2 * number + 1)
+    _store_entries(tables[3], measuring, has_room, (start, height, group, number, size * 0))
+    _store_entries(tables[3], casting, has_room, (start, height, group, number, size))
 
     group, within, rows, first_row, first_slab = _units(number, counts, groups, TILE_ROWS)
     before = within // BAND * (BAND * TILE_ROWS)
@@ -103,10 +120,10 @@ def _tables_launch(given_count: int) -> tuple[Launch, int]:
 
 def write_tables(counts: Tensor, rows: int, tables: Groups, valid: Tensor) -> None:
     launch, entries = _tables_launch(int(counts.shape[0]))
-    groups, slab_room, tile_room = (table.shape[0] for table in tables[:3])  # type: ignore[union-attr]
+    groups, slab_room, tile_room = tables.bounds.shape[0], tables.slabs.shape[0], tables.bands.shape[0]
     sizes = counts.shape[0], groups, rows, slab_room, tile_room
     # There is room for at least as many slabs as rows of tiles, but for the closing entry.
-    launch(ceil_div(slab_room + 1, entries), counts.device, (packed(counts), tables[:3], valid, sizes))
+    launch(ceil_div(slab_room + 1, entries), counts.device, (packed(counts), tables[:4], valid, sizes))
 
 
 def count_choices(index: Tensor, experts: int) -> Tensor:

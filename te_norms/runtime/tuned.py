@@ -46,6 +46,7 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
         "measure": (16, 128, 4),
         "measure_lines": (32, 64, 2),
     },
+    "grouped_gated_backward": {"both_lines": (32, 64, 4)},
     "heads": {"plain": (8, 128, 4)},
     "heads_backward": {
         "both": (32, 128, 4),

@@ -47,10 +47,11 @@ def plan_cache(build: _Function) -> _Function:
 
 
 def tile_for(family: str, kind: str) -> Tile:
-    """An untuned pass over groups takes the shape of the pass over one matrix. Any other borrows the cast's, without
-    the register cap that suited that lighter kernel."""
-    tuned = TILES.get(family, {}).get(kind) or TILES.get(family.removeprefix("grouped_"), {}).get(kind)
-    return _forced.get((family, kind)) or Tile(*(tuned or TILES["cast"][kind][:4]))
+    """An untuned pass takes the shape of its family without a prefix; or else the cast's, without the register cap
+    that suited that lighter kernel."""
+    unphased = family.removeprefix("phased_")
+    found = (TILES.get(name, {}).get(kind) for name in (family, unphased, unphased.removeprefix("grouped_")))
+    return _forced.get((family, kind)) or Tile(*next(filter(None, found), TILES["cast"][kind][:4]))
 
 
 def row_tile_for(family: str, kind: str, width: int) -> RowTile:

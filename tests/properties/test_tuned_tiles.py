@@ -19,8 +19,10 @@ from te_norms.rope.types import Heads
 from te_norms.runtime.tuned import ROW_TILES, TILES
 from te_norms.runtime.tuning import MAX_HELD_WIDTHS
 from te_norms.testing.memory import GuardedMemory
+from te_norms.testing.properties import groups
 from te_norms.testing.properties.casting import Delayed, assert_outputs
-from tests.conftest import PROFILE
+from te_norms.testing.runner import run_trials
+from tests.conftest import PROFILE, SEED
 from tests.properties.helpers import BF16, check_norm_against_float64, randn
 
 DENSE = Request(BF16, dense=True)
@@ -91,7 +93,9 @@ FAMILIES = {
 
 
 def test_every_entry_that_transposes_is_covered():
-    assert {family for family, table in TILES.items() if set(table) != {"plain"}} <= set(FAMILIES)
+    """Those for groups by `test_transposed_bytes_of_groups`."""
+    families = {family for family, table in TILES.items() if set(table) != {"plain"}}
+    assert {family.removeprefix("phased_").removeprefix("grouped_") for family in families} <= set(FAMILIES)
     kinds = {kind for table in TILES.values() for kind in table}
     assert {kind for kind in kinds if not kind.startswith(("plain", "measure", "rows"))} <= set(TRANSPOSING)
 
@@ -106,6 +110,17 @@ def test_transposed_bytes(kernel_device, family, kind):
         results = FAMILIES[family](request, x, slot), FAMILIES[family](DENSE, x, Delayed())
     for out, plain, asked in zip(*results, (request, request._replace(rowwise=False)), strict=False):
         assert_outputs(out, plain.dense, asked, slot)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("setup", ["delayed", "current", "rowwise", "blockwise"])
+def test_transposed_bytes_of_groups(kernel_device, setup):
+    def check(trial):
+        groups.grouped_cast_equals_oracle(trial, setup, routed=True, width=1280)
+        groups.weight_casts_equal_oracle(trial, setup, "stacked", (528, 1280))
+        groups.grouped_activation_equals_oracle(trial, setup, "swiglu", routed=True, width=640)
+
+    assert run_trials(check, kernel_device, 3, SEED)
 
 
 @pytest.mark.gpu

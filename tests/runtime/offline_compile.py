@@ -8,15 +8,17 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 import te_norms as te
-from te_norms.gemm import hopper
-from te_norms.gemm.problem import Problem, Variant
-from te_norms.quantization.spec import ROW, TENSOR
+from te_norms.gemm import grouped, hopper
+from te_norms.gemm.problem import Variant
+from te_norms.quantization.spec import BLOCK_1D, ROW, TENSOR
+from te_norms.routing import sorting
 from te_norms.runtime import building, compiler, driver
 from te_norms.runtime.device import assume_capabilities, target_capabilities
 from te_norms.runtime.launch import Launch
@@ -79,6 +81,17 @@ def no_gemm(a, b, *arguments):
     return torch.zeros(a.shape[0], b.shape[1], dtype=next(arg for arg in arguments if isinstance(arg, torch.dtype)))
 
 
+@mock.patch.object(sorting, "check_on_device", lambda *_: None)  # no kernel fills the tables
+@mock.patch.object(grouped, "spans", lambda _: ())
+def run_experts(recipe, x):
+    index, weights = torch.zeros(len(x), 2, dtype=torch.int32), torch.ones(len(x), 2, requires_grad=True)
+    with te.autocast(recipe=recipe):
+        te.Experts(3, 256, 128, bias=True, params_dtype=x.dtype, device="cpu")(x, index, weights).backward(x.detach())
+        te.GroupedLinear(3, 256, 16, bias=False, params_dtype=x.dtype, device="cpu")(x, [len(x), 0, 0])
+    rows, places = te.moe_permute(x, index, -1, map_type="index")
+    te.moe_unpermute(rows, places, weights, map_type="index").backward(x.detach())
+
+
 def run_every_family(recipes, tokens):
     x = torch.zeros(tokens, 256, dtype=torch.bfloat16, requires_grad=True)
     for recipe in recipes:
@@ -91,6 +104,7 @@ def run_every_family(recipes, tokens):
         attention = te.MultiheadAttention(256, 2, attention_dropout=0.0, params_dtype=x.dtype, device="cpu", **options)
         with te.autocast(recipe=recipe):
             attention(x[:, None], rotary_pos_emb=torch.zeros(tokens, 1, 1, 128)).sum().backward()
+    run_experts(recipes[-1], x)
     table, target = torch.zeros(203, 256, dtype=x.dtype, requires_grad=True), torch.zeros(tokens, dtype=torch.long)
     terms = {"label_smoothing": 0.1, "softcap": 30.0, "z_loss": 1e-4}
     te.linear_cross_entropy(x, table, target, recipe="current" if recipes[2:] else None, **terms).backward()
@@ -110,15 +124,16 @@ def run_every_family(recipes, tokens):
 
 def check_hopper_gemm():
     """It must use the FP8 tensor cores, not spill, and agree with the host on its parameters."""
-    for blocks in hopper.SCALINGS:
+    with_groups = ((TENSOR, TENSOR), "rows"), ((BLOCK_1D, BLOCK_1D), "depth")
+    for blocks, grouping in (*[(blocks, "none") for blocks in hopper.SCALINGS], *with_groups):
         fast = blocks[0] == TENSOR
         dtypes = torch.float8_e5m2, torch.float8_e4m3fn, torch.float32 if blocks[0] == ROW else torch.bfloat16
-        variant = Variant(dtypes, blocks, fast, fast)
+        variant = Variant(dtypes, blocks, fast, fast, grouping)
         compiled = hopper.compile_for(variant)
         code = machine_code(compiled)
         assert "QGMMA" in code and "LDL" not in code, blocks
         compiler.load(compiled, hopper.parameter_codes(variant))
-        copied = filter(None, hopper._copied(Problem(256, 256, 256, variant)))
+        copied = filter(None, hopper._copied(hopper.example_problem(variant)))
         for ours, tritons in zip(copied, compiled.metadata.tensordesc_meta, strict=True):
             assert list(hopper._staged_box(ours)) == list(tritons["block_size"]), blocks
             assert driver._SWIZZLES[ours.swizzle_bytes] == tritons["swizzle"], blocks

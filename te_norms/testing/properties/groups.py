@@ -84,6 +84,14 @@ def tables_list_each_row_once(trial: Trial, experts: int, choices: int) -> None:
         assert table[: len(expected)].tolist() == expected and not table[len(expected) :, 1].any()
     assert len(groups.bands) > len(bands)
 
+    measured, cast = list[int](), list[int]()
+    for *entry, slab, awaited in filter(lambda phase: phase[1], groups.phases.tolist()):
+        own = {number for number, each in enumerate(slabs) if each[2] == entry[2]}
+        assert entry == slabs[slab] and awaited in (0, len(own))
+        assert not awaited or own <= set(measured), "a cast would wait for a program that comes after it"
+        (cast if awaited else measured).append(slab)
+    assert sorted(measured) == sorted(cast) == list(range(len(slabs)))
+
 
 def _as_lone(spec: Spec, rowwise: Matrix | None, columnwise: Matrix | None, **others: Tensor | None) -> Outputs:
     def padded(matrix: Matrix | None) -> Matrix:
