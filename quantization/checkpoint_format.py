@@ -187,6 +187,5 @@ def _from_transformer_engine(saved: Tensor | io.BytesIO, gemms: int, groups: int
     state = SavedState(scale[ours].masked_fill(untouched, 0.0), pending, torch.nn.functional.pad(past, (1, 0)))
     if groups == 1:
         return state
-    return functools.reduce(
-        covering, [SavedState(*(part[list(slots)] for part in state)) for slots in by_gemm(range(len(ours)))]
-    )
+    each: list[SavedState | None] = [SavedState(*(part[[*at]] for part in state)) for at in by_gemm(range(len(ours)))]
+    return functools.reduce(covering, each)

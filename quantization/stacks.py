@@ -3,7 +3,7 @@
 Each matrix has the layout of a lone one, along a new first dimension. A scale that spans rows is that of a whole group.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -105,7 +105,7 @@ def write_slabs(
                     _copy_into(view, source)
 
 
-def write_matrices(matrices: Sequence[Tensor], request: Request, out: Outputs, scale: Tensor | None) -> None:
+def write_matrices(matrices: Iterable[Tensor], request: Request, out: Outputs, scale: Tensor | None) -> None:
     """The PyTorch twin of the store, for a stack that has a matrix for each group."""
     for group, matrix in enumerate(matrices):
         for target, source in zip(out, _lone(matrix, request, group, scale, None), strict=True):

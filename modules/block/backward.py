@@ -124,7 +124,8 @@ def backward_pass(
     if (incoming := grads.of_last_stage()) is not None:
         _check_parameters(saved, incoming.device)
     first, others = Layer(), [Layer()] * (len(plan.layers) - 1)
-    gradient = of_heads = of_factors = None
+    gradient, of_heads = None, None
+    of_factors: Tensor | None = None
     with launched_together("sums"):
         if incoming is not None:
             rows = _rows(plan, saved, incoming)

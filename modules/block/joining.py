@@ -31,7 +31,7 @@ class _Join(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        return (None,) * len(ctx.sizes) if gradient is None else gradient.split(ctx.sizes)
+        return (None,) * len(ctx.sizes) if gradient is None else gradient.split_with_sizes(ctx.sizes)
 
 
 @graph_entry

@@ -90,11 +90,11 @@ def with_operand(plan: LayerPlan, layer: Layer, slot: Slot) -> Layer:
     return layer if layer.operand else layer._replace(operand=weight_operand(plan, plan.gemms.weight, layer, slot))
 
 
-def _forward_product(plan: LayerPlan, rows: Rows, shape: Any, *operands: Any) -> Tensor:
+def _forward_product(plan: LayerPlan, rows: Rows, shape: Any, x: Outputs, weight: Outputs, bias: Any) -> Tensor:
     if plan.grouping is None or rows.groups is None:
-        return stage.forward_product(plan.gemms, *operands, rows.size, *shape)
+        return stage.forward_product(plan.gemms, x, weight, bias, rows.size, *shape)
     sizes = rows.size, *plan.grouping.sizes(shape)
-    return grouped_stage.forward_product(plan.gemms, plan.grouping, rows.groups, *operands, *sizes)
+    return grouped_stage.forward_product(plan.gemms, plan.grouping, rows.groups, x, weight, bias, *sizes)
 
 
 def _input_product(plan: LayerPlan, rows: Rows, shape: Any, gradient: Outputs, weight: Matrix) -> Tensor:

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from te_norms.gemm.grouped_plain import group_of_each_row
 from te_norms.gemm.grouped_stage import Grouping
 from te_norms.modules import parameters
 from te_norms.modules.base import compute_dtype
@@ -214,7 +213,8 @@ class GroupedLinearOp(_GroupedLayer):
             return self._multiply(input, split_sizes, True)
         counts = counts_on_device(split_sizes, input)
         check_companion("the factors of the bias", scales, (input.numel() // input.shape[-1],), input)
-        out = self._multiply(input, counts, False)
+        out, row = self._multiply(input, counts, False), torch.arange(scales.shape[0], device=counts.device)
+        group = torch.searchsorted(counts.cumsum(0)[:-1], row, right=True)
         # In fp32, or backward would sum each group's rows in the bias's dtype.
-        biases = self._stacked_bias().float()[group_of_each_row(counts.cumsum(0), len(scales))]
+        biases = self._stacked_bias().float()[group]
         return out + (scales[:, None] * biases).to(out.dtype).view(out.shape)

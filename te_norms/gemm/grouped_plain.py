@@ -38,9 +38,10 @@ def _ends(groups: Groups) -> Tensor:
     return groups.bounds[:, 0] + groups.bounds[:, 1]
 
 
-def group_of_each_row(ends: Tensor, rows: int) -> Tensor:
-    """A row past the last end counts as the last group's."""
-    return torch.searchsorted(ends[:-1], torch.arange(rows, dtype=ends.dtype, device=ends.device), right=True)
+def _with_bias_as_input(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """torch's kernel takes no bias, and adding one afterwards would round twice. Eight more inputs keep rows aligned."""
+    extra = F.pad(bias[:, :, None], (0, 7))
+    return F.pad(x, (0, 8), value=1.0).contiguous(), torch.cat((weight.mT, extra), 2).contiguous().mT
 
 
 def _by_rows(transposes: bool, groups: Groups, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -48,9 +49,8 @@ def _by_rows(transposes: bool, groups: Groups, x: Tensor, weight: Tensor, bias: 
     weight, bias = weight.mT if transposes else weight, None if bias is None else bias.to(x.dtype)
     with autocast_disabled():
         if len(x) and _suits_torch(groups, x.dtype, x, weight):
-            ends = _ends(groups)
-            out = F.grouped_mm(_aligned(x), weight, offs=ends)
-            return out if bias is None else out.add_(bias[group_of_each_row(ends, len(x))])
+            x, weight = (_aligned(x), weight) if bias is None else _with_bias_as_input(x, weight, bias)
+            return F.grouped_mm(x, weight, offs=_ends(groups))
         out = x.new_zeros(len(x), weight.shape[2])
         for group, rows, _ in spans(groups) if len(x) else ():
             out[rows] = F.linear(x[rows], weight[group].T, None if bias is None else bias[group])

@@ -61,7 +61,10 @@ def _aligned(operand: Operand, depth: int, pad: int) -> Operand:
         if not spec.swizzled:
             shape = round_up(scale_inv.shape[0], 128), round_up(scale_inv.shape[1], 4)
             scale_inv = from_torch(shape, scale_inv.dtype, reference.swizzle, scale_inv)
-    elif spec.block != TENSOR:
+    elif spec.block == TENSOR:
+        if not _is_aligned(scale_inv):  # one of a vector of scales
+            scale_inv = from_torch(scale_inv.shape, scale_inv.dtype, Tensor.clone, scale_inv)
+    else:
         down, across = spec.scale_shape(rows, depth)
         if spec.block == BLOCK_1D:
             scale_inv = _fitted(scale_inv.T, across, down, 1).T

@@ -52,7 +52,7 @@ def _slots_in_use(index: tl.tensor, in_rows: tl.tensor, slots: tl.tensor) -> tl.
     return tl.max(tl.max(ends, 1), 0)
 
 
-@triton.jit(do_not_specialize=["sources", "rows"])
+@triton.jit(do_not_specialize=["sources", "index_stride", "weights_stride", "rows"])
 def gather_sum_kernel(
     x: tl.tensor,
     stride: tl.tensor,
@@ -89,7 +89,7 @@ def gather_sum_kernel(
     store_tiles((total,), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT)
 
 
-@triton.jit(do_not_specialize=["sources"])
+@triton.jit(do_not_specialize=["sources", "index_stride"])
 def gather_dot_kernel(
     x: tl.tensor,
     stride: tl.tensor,

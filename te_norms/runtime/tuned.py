@@ -46,7 +46,9 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
         "measure": (16, 128, 4),
         "measure_lines": (32, 64, 2),
     },
-    "grouped_gated_backward": {"both_lines": (32, 64, 4)},
+    "grouped_cast": {"both": (64, 128, 4), "both_128": (128, 128, 8, 0, 128)},
+    "grouped_gated": {"rows": (16, 128, 4), "rows_128": (128, 128, 8)},
+    "grouped_gated_backward": {"both": (32, 64, 4), "both_128": (128, 128, 4, 32, 128), "both_lines": (32, 64, 4)},
     "heads": {"plain": (8, 128, 4)},
     "heads_backward": {
         "both": (32, 128, 4),
@@ -56,14 +58,6 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
         "measure_lines": (32, 128, 8),
         "plain": (16, 128, 4),
     },
-    "normed_heads": {"plain": (16, 128, 4)},
-    "normed_heads_backward": {
-        "both": (64, 128, 8),
-        "both_lines": (32, 128, 8),
-        "measure": (16, 128, 4),
-        "measure_lines": (32, 128, 8),
-        "plain": (32, 128, 8),
-    },
     "logit_gradient": {"both": (128, 64, 4), "both_128": (128, 128, 4, 64), "plain": (8, 512, 4)},
     "norm_rebuild": {
         "both": (64, 128, 4),
@@ -72,6 +66,18 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
         "columns_lines": (64, 128, 4),
         "rows": (32, 128, 4),
     },
+    "normed_heads": {"plain": (16, 128, 4)},
+    "normed_heads_backward": {
+        "both": (64, 128, 8),
+        "both_lines": (32, 128, 8),
+        "measure": (16, 128, 4),
+        "measure_lines": (32, 128, 8),
+        "plain": (32, 128, 8),
+    },
+    "phased_cast": {"both": (64, 128, 4), "both_lines": (32, 64, 2)},
+    "phased_grouped_cast": {"both": (64, 64, 4), "both_lines": (32, 64, 2)},
+    "phased_grouped_gated": {"rows": (32, 128, 4), "rows_lines": (64, 128, 8)},
+    "phased_grouped_gated_backward": {"both": (32, 128, 4, 0, 128), "both_lines": (32, 64, 2, 0, 128)},
 }
 
 # family -> kind of pass -> width -> (rows, chunk, warps[, stages, programs_per_sm])

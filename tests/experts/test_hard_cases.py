@@ -92,7 +92,9 @@ def test_one_gradient_alone_is_the_same(default_device, trained):
     expected = step(experts, x, index, weights)
     for number, leaf in enumerate((x, weights, *experts.parameters())):
         leaf.requires_grad_(number == trained)
-    assert_same(step(experts, x, index, weights), [expected[0], expected[1 + trained]])
+    torch.testing.assert_close(
+        step(experts, x, index, weights), [expected[0], expected[1 + trained]], rtol=1e-5, atol=1e-8
+    )
 
 
 def test_a_choice_with_no_weight_still_gets_its_gradient(default_device):

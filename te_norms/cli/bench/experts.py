@@ -39,9 +39,15 @@ def group_sizes(rows: int, experts: int) -> list[int]:
     return draws.sample([mean + sign * change for change in changes for sign in (1, -1)], experts)
 
 
+def _swiglu(hidden: Tensor) -> Tensor:
+    gate, up = hidden.chunk(2, -1)
+    return F.silu(gate) * up
+
+
 class _PlainExperts(nn.Module):
     def __init__(self, sizes: Sizes, device: torch.device) -> None:
         super().__init__()
+        self.activation = _swiglu
         self.fc1, self.fc2 = (
             nn.Parameter(torch.empty(sizes.experts, *shape, dtype=DTYPE, device=device).normal_(std=0.023))
             for shape in ((2 * sizes.ffn, sizes.hidden), (sizes.hidden, sizes.ffn))
@@ -49,8 +55,7 @@ class _PlainExperts(nn.Module):
 
     def forward(self, x: Tensor, *, counts: Tensor) -> Tensor:
         ends = counts.cumsum(0, dtype=torch.int32)
-        gate, up = F.grouped_mm(x, self.fc1.mT, offs=ends).chunk(2, -1)
-        return F.grouped_mm(F.silu(gate) * up, self.fc2.mT, offs=ends)
+        return F.grouped_mm(self.activation(F.grouped_mm(x, self.fc1.mT, offs=ends)), self.fc2.mT, offs=ends)
 
 
 class _GroupedLinears(nn.Module):
@@ -77,6 +82,8 @@ def mlp(library: str, sizes: Sizes, device: torch.device) -> nn.Module:
 def _build(sizes: Sizes, settings: Settings, entrant: Entrant) -> Work:
     module = mlp(entrant.library, sizes, settings.device)
     context = enable_fp8(entrant, module)
+    if entrant.compiled:  # the activation is all that a compiler can fuse
+        vars(module)["activation"] = torch.compile(_swiglu, dynamic=False)
     # TE reads the counts on the host, and would wait for any that were on the GPU.
     counts = torch.tensor(group_sizes(*sizes[:2]), device="cpu" if entrant.library == "te" else settings.device)
     x, gradient = (settings.random(sizes.rows, sizes.hidden) for _ in range(2))
@@ -91,7 +98,7 @@ def _build(sizes: Sizes, settings: Settings, entrant: Entrant) -> Work:
 
 def rows(settings: Settings) -> Iterator[Row]:
     fp8 = [Entrant(library, recipe) for recipe in settings.recipes_or() for library in (OURS, "te")]
-    entrants = runnable(settings, [Entrant("torch"), *fp8])
+    entrants = runnable(settings, [Entrant("torch"), Entrant("torch", compiled=True), *fp8])
     for name, full in CASES.items():
         if name in (settings.cases or CASES):
             sizes = Sizes(*map(settings.size, full))._replace(experts=max(full.experts // settings.shrink, 4))

@@ -148,8 +148,9 @@ def grouped_activation_equals_oracle(trial: Trial, setup: str, name: str, routed
     x, dy = (
         torch.randn(rows, size, generator=dice).to(trial.device, BF16) for size in (width * (1 + act.gated), width)
     )
-    plain = activation_backward(act, *[Request(torch.float32, dense=True)] * 2, dy, x, None, None, None, None, None)
-    y, dx, factors, by_row = plain.rebuilt.dense, plain.input.dense, None, 1.0
+    dense = Request(torch.float32, dense=True)
+    plain = activation_backward(act, dense, dense, dy, x, None, None, None, None, None)
+    y, dx, factors, by_row = plain.rebuilt.dense, plain.input.dense, None, x.new_ones(())
     if name == "clamped_swiglu":
         act = act._replace(interleaved=True)
         x, dx = (each.unflatten(1, (2, -1)).mT.flatten(1) for each in (x, dx))
@@ -186,8 +187,8 @@ def _both_ways(spec: Any, out: Outputs, span: Span, is_weight: bool = False) -> 
 
 def _assert_product(actual: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, name: str) -> None:
     """FP8 units add with about 14 bits. A product that is decoded may round its operands' scales too."""
-    a, b, added = a[: actual.shape[0]], b[: actual.shape[1]], 0.0 if bias is None else oracle.decode(bias)
-    assert_rounded_from(actual, a @ b.T + added, (a.abs() @ b.abs().T + abs(added)) * 2**-9, actual.dtype, name)
+    a, b, added = a[: actual.shape[0]], b[: actual.shape[1]], a.new_zeros(()) if bias is None else oracle.decode(bias)
+    assert_rounded_from(actual, a @ b.T + added, (a.abs() @ b.abs().T + added.abs()) * 2**-9, actual.dtype, name)
 
 
 def grouped_products_equal_a_loop(
