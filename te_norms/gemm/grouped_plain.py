@@ -39,7 +39,7 @@ def _ends(groups: Groups) -> Tensor:
 
 
 def _with_bias_as_input(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """torch's kernel takes no bias, and adding one afterwards would round twice. Eight more inputs keep rows aligned."""
+    """torch's kernel takes no bias, and adding one afterwards would round twice. Eight inputs keep rows aligned."""
     extra = F.pad(bias[:, :, None], (0, 7))
     return F.pad(x, (0, 8), value=1.0).contiguous(), torch.cat((weight.mT, extra), 2).contiguous().mT
 
