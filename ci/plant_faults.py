@@ -27,6 +27,20 @@ class Fault(NamedTuple):
 
 FAULTS = (
     Fault(
+        "a routing weight missing from the experts' backward",
+        "te_norms/activations/kernels.py",
+        "grad, y = grad * factor, y * factor",
+        "grad, y = grad * factor, y",
+        "kernels and (grouped_activation or experts_equal)",
+    ),
+    Fault(
+        "the scales of another slab",
+        "quantization/stack_tiles.py",
+        "scales = part.matrix * _block_scale_count(part.height, width, FORMAT)",
+        "scales = part.group * _block_scale_count(part.height, width, FORMAT)",
+        "kernels and grouped",
+    ),
+    Fault(
         "a rotation that is not transposed in backward",
         "te_norms/rope/kernels.py",
         "x[1] * (sin[1] if TRANSPOSED else sin[0])",
@@ -36,8 +50,8 @@ FAULTS = (
     Fault(
         "a short amax buffer",
         "quantization/sink.py",
-        "round_up(rows, full.pad) + round_up(cols, full.pad)",
-        "round_up(rows, full.pad) + round_up(cols, full.pad) - 1",
+        "zeros(each.numel(), device)",
+        "zeros(each.numel() - 1, device)",
         "kernels and quantizer_equals",
     ),
     Fault(
@@ -57,8 +71,8 @@ FAULTS = (
     Fault(
         "a dropped load mask",
         "quantization/cast_kernels.py",
-        "load_tile(x, stride, row, col, (row < rows)[:, None] & (col < cols)[None, :])",
-        "load_tile(x, stride, row, col, (row < rows)[:, None])",
+        "        values = load_tile(x, stride, row, col, mask)\n",
+        "        values = load_tile(x, stride, row, col, (row < rows)[:, None])\n",
         "kernels and quantizer_equals",
     ),
     Fault(
@@ -129,7 +143,7 @@ FAULTS = (
     ),
     Fault(
         "a term missing from GELU's slope",
-        "te_norms/activations/kernels.py",
+        "te_norms/activations/functions.py",
         "(3 * GELU_CUBIC)",
         "GELU_CUBIC",
         "kernels and activation_matches",
