@@ -24,8 +24,8 @@ from te_norms.quantization.store import announce_measured, padded, scale_is_set,
 from te_norms.quantization.tiles import TilePlan, load_tile, tile_corner, tile_lanes
 from te_norms.runtime.device import Capabilities, capabilities
 from te_norms.runtime.launch import Launch
-from te_norms.runtime.shapes import packed, strided_rows
-from te_norms.runtime.steps import empty, from_torch
+from te_norms.runtime.shapes import aligned, strided_rows
+from te_norms.runtime.steps import empty, keep_until_here
 from te_norms.runtime.tuning import plan_cache
 
 _ADDRESSES_PER_LAUNCH = 96  # a launch has room for 128 parameters
@@ -115,15 +115,9 @@ def cast_groups(
     run_on_slabs(plan, groups, cols, arguments, stack.sink, out)
 
 
-def _addressable(part: Tensor) -> Tensor:
-    """A flat buffer of parameters can leave one off a multiple of 16 bytes."""
-    part = packed(part)  # type: ignore[assignment]
-    return from_torch(part.shape, part.dtype, Tensor.clone, part) if part.data_ptr() % 16 else part
-
-
 def cast_stack(request: Request, parts: tuple[Tensor, ...], rows: int, out: Outputs, scale: Tensor | None) -> None:
     device, cols, offsets = parts[0].device, parts[0].shape[-1], None
-    parts = tuple(map(_addressable, parts))
+    parts = tuple(map(aligned, parts))
     if len(parts) > 1:
         offsets = empty((len(parts),), torch.int64, device)
         for first in range(0, len(parts), _ADDRESSES_PER_LAUNCH):
@@ -133,3 +127,4 @@ def cast_stack(request: Request, parts: tuple[Tensor, ...], rows: int, out: Outp
     arguments = parts[0], offsets, count, rows, cols, stack_sink(plan, 0, out, cols, Slot(scale), count, count, device)
     for each in plan.passes:
         each.launch(matrix_programs(each, plan.phased, count, rows, cols), device, arguments)
+    keep_until_here(parts[1:])

@@ -27,7 +27,10 @@ def counts_on_device(counts: Counts, x: Tensor) -> Tensor:
             return counts.to(x.device)
         counts = counts.tolist()
     elif not torch.compiler.is_compiling():
-        counts = list(map(operator.index, counts))
+        try:
+            counts = list(map(operator.index, counts))
+        except TypeError:
+            raise TypeError(f"the counts must be a tensor or a sequence of integers, got {counts!r}") from None
     rows = x.numel() // x.shape[-1]
     if any([count < 0 for count in counts]) or sum(counts) != rows:
         raise ValueError(f"the counts must not be negative, and must add up to the input's {rows} rows, got {counts}")

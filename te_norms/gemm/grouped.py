@@ -12,13 +12,13 @@ from te_norms.gemm.problem import GroupedProblem, Variant
 from te_norms.gemm.routes import Product, route_for
 from te_norms.quantization.groups import SLAB, Groups, spans, tables_for
 from te_norms.quantization.outputs import Matrix, Request
-from te_norms.quantization.spec import BLOCK_2D, Spec
+from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, Spec
 from te_norms.quantization.stacks import allocate_slabs, allocate_stack, matrix_of_group, rows_of_group
 from te_norms.runtime.device import capabilities, holds_data, made_current
 from te_norms.runtime.driver import Function
 from te_norms.runtime.ops import replayable_op
 from te_norms.runtime.replay import is_rehearsal
-from te_norms.runtime.shapes import round_up, with_own_memory
+from te_norms.runtime.shapes import aligned, round_up, with_own_memory
 from te_norms.runtime.sizes import derived
 from te_norms.runtime.slow_paths import warn_once
 from te_norms.runtime.steps import call_on_stream, empty, from_torch, scratch
@@ -58,6 +58,11 @@ def _first_columns(result: Tensor, cols: int) -> Tensor:
     return result[..., :cols].clone(memory_format=torch.contiguous_format)
 
 
+def _as_read(block: tuple[int, int], operand: Matrix) -> tuple[Tensor, Tensor]:
+    """The kernel gets only addresses, and a saved-tensor hook may hand back any layout."""
+    return aligned(operand.data), aligned(operand.scale_inv.mT if block == BLOCK_1D else operand.scale_inv)
+
+
 def _in_one_launch(
     variant: Variant, kernel: Any, groups: Groups, a: Matrix, b: Matrix, bias: Tensor | None, shape: tuple[int, ...]
 ) -> Tensor:
@@ -71,7 +76,8 @@ def _in_one_launch(
     out, counter = empty((*shape[:-1], cols), dtype, device), scratch(4, device, zeroed=True)
     table = groups.bands if variant.grouping == "rows" else groups.bounds
     if kernel is not None:  # a recording goes on while it compiles
-        tensors = *a, *b, with_own_memory(bias), out, None, counter, table
+        operands = *_as_read(variant.blocks[0], a), *_as_read(variant.blocks[1], b)
+        tensors = *operands, with_own_memory(bias), out, None, counter, aligned(table)
         launch = derived(getattr, derived(_gemm_for, problem, kernel, device), "launch")
         call_on_stream(launch, device, *[0 if tensor is None else tensor.data_ptr() for tensor in tensors])
     return out if cols == shape[-1] else from_torch(shape, dtype, _first_columns, out, shape[-1])

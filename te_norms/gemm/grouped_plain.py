@@ -9,7 +9,7 @@ from te_norms.quantization.groups import Groups, spans
 from te_norms.runtime.device import capabilities, holds_data
 from te_norms.runtime.internals import autocast_disabled
 from te_norms.runtime.ops import op
-from te_norms.runtime.shapes import as_matrix
+from te_norms.runtime.shapes import aligned, as_matrix
 from te_norms.runtime.steps import from_torch
 
 _MOST_GROUPS = 1023  # of torch's kernel
@@ -30,10 +30,6 @@ def _suits_torch(groups: Groups, out_dtype: torch.dtype, *operands: Tensor) -> b
     return False
 
 
-def _aligned(x: Tensor) -> Tensor:
-    return x if x.is_contiguous() and not x.data_ptr() % 16 else x.clone(memory_format=torch.contiguous_format)
-
-
 def _ends(groups: Groups) -> Tensor:
     return groups.bounds[:, 0] + groups.bounds[:, 1]
 
@@ -45,11 +41,11 @@ def _with_bias_as_input(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor
 
 
 def _by_rows(transposes: bool, groups: Groups, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    x, weight = as_matrix(x), _aligned(weight).view(len(groups.bounds), -1, weight.shape[-1])
+    x, weight = as_matrix(x), aligned(weight).view(len(groups.bounds), -1, weight.shape[-1])
     weight, bias = weight.mT if transposes else weight, None if bias is None else bias.to(x.dtype)
     with autocast_disabled():
         if len(x) and _suits_torch(groups, x.dtype, x, weight):
-            x, weight = (_aligned(x), weight) if bias is None else _with_bias_as_input(x, weight, bias)
+            x, weight = (aligned(x), weight) if bias is None else _with_bias_as_input(x, weight, bias)
             return F.grouped_mm(x, weight, offs=_ends(groups))
         out = x.new_zeros(len(x), weight.shape[2])
         for group, rows, _ in spans(groups) if len(x) else ():
@@ -61,7 +57,7 @@ def _by_depth(dtype: torch.dtype, groups: Groups, a: Tensor, b: Tensor) -> Tenso
     a, b = as_matrix(a), as_matrix(b)
     with autocast_disabled():
         if len(a) and _suits_torch(groups, a.dtype, a, b):
-            return F.grouped_mm(_aligned(a).T, _aligned(b), offs=_ends(groups)).to(dtype)
+            return F.grouped_mm(aligned(a).T, aligned(b), offs=_ends(groups)).to(dtype)
         out = a.new_zeros(len(groups.bounds), a.shape[1], b.shape[1], dtype=dtype)
         for group, rows, _ in spans(groups) if len(a) else ():
             out[group] = a[rows].T @ b[rows]

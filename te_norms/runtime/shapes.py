@@ -10,6 +10,7 @@ from torch import Tensor
 from te_norms.runtime.internals import is_zero_tensor
 from te_norms.runtime.sizes import derived
 from te_norms.runtime.stand_in import StandIn, packed_strides, view_of
+from te_norms.runtime.steps import from_torch
 
 
 def ceil_div(size: int, step: int) -> int:
@@ -70,6 +71,12 @@ def strided_rows(x: Tensor | None) -> tuple[Tensor | None, int]:
 
 def packed(x: Tensor | None) -> Tensor | None:
     return None if x is None else with_own_memory(x).contiguous()
+
+
+def aligned(x: Tensor) -> Tensor:
+    """Packed, and at a multiple of 16 bytes, which a part of a flat buffer need not be."""
+    x = with_own_memory(x).contiguous()
+    return from_torch(x.shape, x.dtype, Tensor.clone, x) if x.data_ptr() % 16 else x
 
 
 def reshaped(fresh: Tensor, shape: Sequence[int]) -> Tensor:

@@ -90,6 +90,11 @@ class StandIn:
     def T(self) -> "StandIn":
         return dataclasses.replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 
+    @property
+    def mT(self) -> "StandIn":
+        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (self.shape, self.strides))
+        return dataclasses.replace(self, shape=shape, strides=strides)
+
     def dim(self) -> int:
         return len(self.shape)
 

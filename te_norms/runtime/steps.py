@@ -55,6 +55,12 @@ def run_in_torch(function: Callable[..., Any], *arguments: Any) -> None:
         function(*arguments)
 
 
+def keep_until_here(tensors: Sequence[Tensor]) -> None:
+    """For tensors that a kernel finds through a table: a replay frees each one after the last call that names it."""
+    if RECORDING.recorder is not None:
+        RECORDING.recorder.note_use(tuple(tensors))
+
+
 def call_on_stream(function: Callable[..., None], device: torch.device, *values: Any) -> None:
     """`function(stream, *values)`, for numbers and addresses. A tensor used only in this way need never be built."""
     if RECORDING.recorder is not None:

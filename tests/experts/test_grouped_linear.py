@@ -1,9 +1,14 @@
 """The arguments of `GroupedLinear`, as a module and as an op."""
 
+import weakref
+from unittest import mock
+
 import pytest
 import torch
 
 import te_norms as te
+from te_norms.runtime.replay import forget_recordings
+from te_norms.runtime.steps import from_torch
 
 COUNTS = [3, 0, 6]
 
@@ -44,6 +49,25 @@ def test_weights_may_lie_anywhere_in_a_flat_buffer(kernel_device):
         assert torch.equal(layer(x, COUNTS), stacked(x, COUNTS))
 
 
+def test_aligned_copies_of_weights_last_until_they_are_cast(kernel_device):
+    def spoiled_when_freed(weight):
+        copy = (memory := weight.clone()).detach()
+        weakref.finalize(copy, memory.fill_, torch.nan)
+        return copy
+
+    def copied(weight):
+        return from_torch(weight.shape, weight.dtype, spoiled_when_freed, weight)
+
+    layer, x = te.GroupedLinear(3, 8, 5, bias=False, device=kernel_device), torch.randn(9, 8, device=kernel_device)
+    with te.autocast(recipe="blockwise"):
+        expected = layer(x, COUNTS)
+        forget_recordings()
+        with mock.patch("te_norms.quantization.stack_kernels.aligned", copied):
+            actual = layer(x, COUNTS)
+    forget_recordings()
+    assert torch.equal(actual, expected)
+
+
 def test_a_sequential_takes_the_counts_as_extra_inputs(default_device):
     first, second = (te.ops.GroupedLinear(3, 8, width, device=default_device) for width in (16, 8))
     x, counts = torch.randn(9, 8, device=default_device), torch.tensor(COUNTS, device=default_device)
@@ -63,6 +87,8 @@ def test_what_it_cannot_honour_is_refused():
     layer, x = te.GroupedLinear(3, 8, 8, device="cpu"), torch.ones(9, 8)
     with pytest.raises(NotImplementedError, match="dgrad_out"):
         layer(x, COUNTS, out=x)
+    with pytest.raises(TypeError, match=r"the counts must be .* integers, got \[4.5, 4.5, 0\]"):
+        layer(x, [4.5, 4.5, 0])
     with pytest.raises(NotImplementedError, match="ub_overlap_ag"):
         te.GroupedLinear(3, 8, 8, ub_overlap_ag=True)
     layer.weight1.data = torch.ones(4, 8)
