@@ -24,8 +24,8 @@ class Groups(NamedTuple):
 
     bounds: Tensor  # for each group: its first row, its rows, its first slab
     slabs: Tensor  # for each slab: its first row, its rows, its group
-    bands: Tensor  # for each row of GEMM tiles, of its band: the first row, the rows, group, first slab, first such row
-    phases: Tensor  # each slab twice: its entry; its number; 0 to measure it, or to cast it the slabs of its group
+    bands: Tensor  # for each row of GEMM tiles, its band's first row, rows, group, first slab, and first entry here
+    phases: Tensor  # a slab's entry, its number, and 0 where it is measured or its group's slab count where it is cast
     slots: Tensor | None = None  # if the rows are gathered from tokens, each one's `token * k + choice`
     places: Tensor | None = None  # and the row of each (token, choice); -1 if it is skipped
 
@@ -47,9 +47,9 @@ def _starts(sizes: Tensor) -> Tensor:
 
 def _units(counts: Tensor, unit: int, room: int) -> tuple[Tensor, Tensor]:
     """For each piece of `unit` rows: its group, and its number within that."""
-    sizes, number = ceil_div(counts, unit), torch.arange(room, device=counts.device)  # type: ignore[arg-type]
-    group = torch.searchsorted(sizes.cumsum(0), number, right=True).clamp_max(len(counts) - 1)  # type: ignore[attr-defined]
-    return group, number - _starts(sizes)[group]  # type: ignore[arg-type]
+    sizes, number = (counts + unit - 1) // unit, torch.arange(room, device=counts.device)
+    group = torch.searchsorted(sizes.cumsum(0), number, right=True).clamp_max(len(counts) - 1)
+    return group, number - _starts(sizes)[group]
 
 
 def _phases(slabs: Tensor, sizes: Tensor) -> Tensor:
@@ -65,19 +65,21 @@ def tables_for(counts: Tensor, rows: int) -> Groups:
     """The PyTorch twin of the kernel that makes the tables."""
     _, (slab_room, _), (tile_room, _), _ = table_shapes(rows, len(counts))
     counts = counts.long()
-    first_row, first_slab = _starts(counts), _starts((counts + SLAB - 1) // SLAB)
-    bounds = first_row, counts, first_slab
+    sizes = (counts + SLAB - 1) // SLAB
+    first_row, first_slab = _starts(counts), _starts(sizes)
+
+    def table(*fields: Tensor) -> Tensor:
+        return torch.stack(fields, 1).int()
 
     group, within = _units(counts, SLAB, slab_room)
-    slabs = first_row[group] + within * SLAB, (counts[group] - within * SLAB).clamp(0, SLAB), group
-    phases = _phases(torch.stack(slabs, 1), (counts + SLAB - 1) // SLAB)
+    slabs = table(first_row[group] + within * SLAB, (counts[group] - within * SLAB).clamp(0, SLAB), group)
 
     group, within = _units(counts, TILE_ROWS, tile_room)
     before = within // BAND * BAND * TILE_ROWS
     height = (counts[group] - before).clamp_max(BAND * TILE_ROWS) * (within * TILE_ROWS < counts[group])
     first_tile = torch.arange(tile_room, device=counts.device) - within % BAND
-    bands = first_row[group] + before, height, group, first_slab[group] + before // SLAB, first_tile
-    return Groups(*(torch.stack(fields, 1).int() for fields in (bounds, slabs, bands)), phases.int())  # type: ignore[call-arg]
+    bands = table(first_row[group] + before, height, group, first_slab[group] + before // SLAB, first_tile)
+    return Groups(table(first_row, counts, first_slab), slabs, bands, _phases(slabs, sizes).int())
 
 
 class Span(NamedTuple):

@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from te_norms.gemm import hopper, matmul
@@ -18,7 +17,7 @@ from te_norms.runtime.device import capabilities, holds_data, made_current
 from te_norms.runtime.driver import Function
 from te_norms.runtime.ops import replayable_op
 from te_norms.runtime.replay import is_rehearsal
-from te_norms.runtime.shapes import aligned, round_up, with_own_memory
+from te_norms.runtime.shapes import aligned, round_up
 from te_norms.runtime.sizes import derived
 from te_norms.runtime.slow_paths import warn_once
 from te_norms.runtime.steps import call_on_stream, empty, from_torch, scratch
@@ -50,14 +49,6 @@ def _gemm_for(problem: GroupedProblem, kernel: Function, device: torch.device) -
         return hopper.Gemm(problem, kernel, capabilities(device).multiprocessors, counted=True)
 
 
-def _fitted_bias(bias: Tensor, cols: int, dtype: torch.dtype) -> Tensor:
-    return F.pad(bias, (0, cols - bias.shape[1])).to(dtype).contiguous()
-
-
-def _first_columns(result: Tensor, cols: int) -> Tensor:
-    return result[..., :cols].clone(memory_format=torch.contiguous_format)
-
-
 def _as_read(block: tuple[int, int], operand: Matrix) -> tuple[Tensor, Tensor]:
     """The kernel gets only addresses, and a saved-tensor hook may hand back any layout."""
     return aligned(operand.data), aligned(operand.scale_inv.mT if block == BLOCK_1D else operand.scale_inv)
@@ -68,32 +59,30 @@ def _in_one_launch(
 ) -> Tensor:
     """The bulk copy engine needs aligned rows, so a result of an odd width is cropped from a wider one."""
     device, dtype, cols = a.data.device, variant.dtypes[2], round_up(shape[-1], 16)
-    if bias is not None and (
-        bias.dtype != dtype or cols != shape[-1] or not bias.is_contiguous() or bias.data_ptr() % 16
-    ):
-        bias = from_torch((bias.shape[0], cols), dtype, _fitted_bias, bias, cols, dtype)
+    if bias is not None and (bias.dtype != dtype or cols != shape[-1]):
+        bias = from_torch((bias.shape[0], cols), dtype, matmul.padded_bias, bias, cols, dtype)
     problem = GroupedProblem(shape[-2], cols, a.data.shape[2], variant, groups.bounds.shape[0], a.data.shape[0])
     out, counter = empty((*shape[:-1], cols), dtype, device), scratch(4, device, zeroed=True)
     table = groups.bands if variant.grouping == "rows" else groups.bounds
     if kernel is not None:  # a recording goes on while it compiles
         operands = *_as_read(variant.blocks[0], a), *_as_read(variant.blocks[1], b)
-        tensors = *operands, with_own_memory(bias), out, None, counter, aligned(table)
+        tensors = *operands, None if bias is None else aligned(bias), out, None, counter, aligned(table)
         launch = derived(getattr, derived(_gemm_for, problem, kernel, device), "launch")
         call_on_stream(launch, device, *[0 if tensor is None else tensor.data_ptr() for tensor in tensors])
-    return out if cols == shape[-1] else from_torch(shape, dtype, _first_columns, out, shape[-1])
+    return out if cols == shape[-1] else from_torch(shape, dtype, matmul.cropped, out, *shape[-2:])
 
 
 def disagreement(variant: Variant, kernel: Function, device: torch.device) -> str | None:
     """Multiplies small random groups with `kernel` and one by one. Returns how the results differ, if they do."""
     (cols, depth), rows, count = _CHECK_SIZES, sum(_CHECK_COUNTS), len(_CHECK_COUNTS)
     groups, generator = tables_for(torch.tensor(_CHECK_COUNTS, device=device), rows), torch.Generator().manual_seed(0)
-    specs, by_rows = list(map(Spec, variant.dtypes, variant.blocks)), variant.grouping == "rows"
+    (a_spec, b_spec), by_rows = map(Spec, variant.dtypes, variant.blocks), variant.grouping == "rows"
 
     def drawn(like: Tensor) -> Tensor:
         """Small integers, so that every order of summing gives the same result."""
         return like.copy_(torch.randint(1, 3, like.shape, generator=generator, device="cpu").float())
 
-    left, right = (Request(torch.float32, False, spec, by_rows, not by_rows, SLAB) for spec in specs)
+    left, right = (Request(torch.float32, False, spec, by_rows, not by_rows, SLAB) for spec in (a_spec, b_spec))
     outs = (
         allocate_slabs(left, groups, rows, depth),
         allocate_stack(right, (cols, depth), cols, count, count, device)
@@ -103,7 +92,8 @@ def disagreement(variant: Variant, kernel: Function, device: torch.device) -> st
     a, b = (Matrix(*map(drawn, out[1:3] if by_rows else out.for_backward())) for out in outs)
     bias = drawn(torch.empty(count, cols, dtype=variant.dtypes[2], device=device)) if variant.bias else None
     operands = groups, a, b, bias, (rows, cols) if by_rows else (count, depth, cols)
-    product = Product(*specs, route_for(*specs, capabilities(device)), variant.dtypes[2], variant.fast_accumulation)  # type: ignore[arg-type, call-arg]
+    route = route_for(a_spec, b_spec, capabilities(device))
+    product = Product(a_spec, b_spec, route, variant.dtypes[2], variant.fast_accumulation)
     agree = torch.allclose(_in_one_launch(variant, kernel, *operands), _one_by_one(product, *operands), rtol=2**-6)
     return None if agree else "its result differs from that of separate GEMMs"
 
@@ -117,11 +107,10 @@ def _multiply(
     if a.data.numel():
         dtypes, grouping = (a.data.dtype, b.data.dtype, product.out_dtype), "depth" if len(shape) == 3 else "rows"
         variant = Variant(dtypes, blocks, bias is not None, product.fast_accumulation, grouping)
+        squares_by_depth = grouping == "depth" and BLOCK_2D in blocks
         if not matmul.is_direct(device):
             warn_of_loop(device, "the grouped FP8 kernel needs a Hopper GPU")
-        elif (
-            product.route == "decoded" or blocks not in hopper.SCALINGS or (grouping, blocks[1]) == ("depth", BLOCK_2D)
-        ):
+        elif product.route == "decoded" or blocks not in hopper.SCALINGS or squares_by_depth:
             warn_of_loop(device, "the grouped FP8 kernel does not take this recipe's formats or scale blocks")
         elif (kernel := hopper.kernel_for(variant, device, disagreement)) is not None or is_rehearsal():
             return _in_one_launch(variant, kernel, groups, a, b, bias, shape)

@@ -126,10 +126,10 @@ def is_direct(device: torch.device) -> bool:
     return capabilities(device).block_gemm and device.type == "cuda" and cublas.library() is not None
 
 
-def _padded_bias(bias: Tensor, cols: int, dtype: torch.dtype) -> Tensor:
-    if bias.shape[0] == cols:
+def padded_bias(bias: Tensor, cols: int, dtype: torch.dtype) -> Tensor:
+    if bias.shape[-1] == cols:
         return bias.to(dtype, copy=True, memory_format=torch.contiguous_format)
-    return F.pad(bias, (0, cols - bias.shape[0])).to(dtype)
+    return F.pad(bias, (0, cols - bias.shape[-1])).to(dtype).contiguous()
 
 
 def _on_fp8_units(product: Product, a: Operand, b: Operand, bias: Tensor | None) -> Tensor:
@@ -150,7 +150,7 @@ def _on_fp8_units(product: Product, a: Operand, b: Operand, bias: Tensor | None)
     if bias is not None:
         wanted = dtype if fuses_bias else bias.dtype
         if not (bias.shape == (cols,) and bias.dtype == wanted and bias.is_contiguous() and _is_aligned(bias)):
-            bias = from_torch((cols,), wanted, _padded_bias, bias, cols, wanted)
+            bias = from_torch((cols,), wanted, padded_bias, bias, cols, wanted)
     arguments = route, a, b, bias if fuses_bias else None, dtype, fast
     out = _on_hopper(*arguments) if on_hopper else from_torch(shape, dtype, _torch_gemm(route, b.spec), *arguments)
     out = out if dtype == product.out_dtype else out.to(product.out_dtype)
@@ -186,8 +186,8 @@ def _decoded(product: Product, a: Operand, b: Operand, bias: Tensor | None) -> T
     return out.to(product.out_dtype)
 
 
-def _cropped(matrix: Tensor, rows: int, cols: int) -> Tensor:
-    return matrix[:rows, :cols].clone(memory_format=torch.contiguous_format)  # one row would stay a view
+def cropped(matrix: Tensor, rows: int, cols: int) -> Tensor:
+    return matrix[..., :rows, :cols].clone(memory_format=torch.contiguous_format)  # one row would stay a view
 
 
 @replayable_op
@@ -215,5 +215,5 @@ def fp8_matmul(
             warn_once(f"torch {torch.__version__} has no FP8 GEMM that te_norms knows, so FP8 is emulated")
         out = from_torch((a.shape[0], b.shape[0]), product.out_dtype, _decoded, product, left, right, bias)
     if out.shape[1] != cols:
-        return from_torch((rows, cols), out.dtype, _cropped, out, rows, cols)
+        return from_torch((rows, cols), out.dtype, cropped, out, rows, cols)
     return out if out.shape[0] == rows else first_rows(out, rows)

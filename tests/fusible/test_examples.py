@@ -26,7 +26,9 @@ def test_the_ops_page_prints_what_it_shows(capsys):
     assert capsys.readouterr().out == shown
 
 
-@pytest.mark.parametrize(("page", "module"), [("README.md", "mlp"), ("docs/recipes.md", "model")])
+@pytest.mark.parametrize(
+    ("page", "module"), [("README.md", "mlp"), ("docs/recipes.md", "model"), ("docs/experts.md", "experts")]
+)
 def test_a_pages_code_trains(page, module):
     names = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL):

@@ -16,6 +16,7 @@ from torch import nn
 import te_norms as te
 import te_norms.testing
 from te_norms.cli import main
+from tests.conversion.mixtures import experts_of, mixture, routed
 from tests.conversion.models import tiny, tokens
 
 CORPUS = "".join(f"{n} squared is {n * n}\n" for n in range(150))
@@ -79,6 +80,12 @@ def pickles_by_name(value):
     return callable(value) and "<locals>" not in getattr(value, "__qualname__", "<locals>")
 
 
+def with_result(module, *arguments):
+    te.convert(module, RECIPE)
+    with torch.no_grad():
+        return module, arguments, module(*arguments)
+
+
 def other_objects():
     x = torch.randn(4, 64)
     quantizer = te.MXFP8Quantizer(te.DType.kFloat8E5M2, scale_rounding="floor")
@@ -89,6 +96,8 @@ def other_objects():
     rope = te.RotaryPositionEmbedding(32)
     return {
         "x": x,
+        "experts": with_result(te.Experts(3, 64, 16, bias=True), x, torch.tensor([[0], [1], [2], [0]]), x[:, :1]),
+        "grouped": with_result(te.GroupedLinear(3, 64, 16), x, [1, 0, 3]),
         "transformer": (transformer, rope, transformer(x[None], rotary_pos_emb=rope(4)).detach()),
         "public names": {name: value for name, value in public_names().items() if pickles_by_name(value)},
         "quantizer": quantizer,
@@ -119,6 +128,8 @@ def save(folder):
         torch.save(model, folder / f"{name}.pt")
         losses[name] = train_on(model, range(3, 6))
     torch.save(other_objects(), folder / "objects.pt")
+    arguments = [each.detach() for each in routed("cpu")]
+    torch.save(with_result(experts_of(mixture("gpt_oss")), *arguments), folder / "converted_experts.pt")
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         run_train("saved", "--stop-at", "3")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import te_norms as te
-from tests.conversion.models import tiny
+from tests.conversion.models import relative_error, tiny
 from tests.released import samples
 
 VERSIONS = sorted((Path(__file__).parent.parent / "data").glob("saved_v*"))
@@ -82,6 +82,18 @@ def test_other_objects_load(folder):
     if folder.name not in ("saved_v1", "saved_v2"):
         transformer, rope, y = saved["transformer"]
         torch.testing.assert_close(transformer(saved["x"][None], rotary_pos_emb=rope(4)), y)
+    if folder.name not in ("saved_v1", "saved_v2", "saved_v3"):
+        for module, arguments, y in (saved["experts"], saved["grouped"]):
+            assert relative_error(module(*arguments), y) < 5e-3
+
+
+@pytest.mark.filterwarnings("error::te_norms.SlowPathWarning")
+def test_converted_experts_stay_in_fp8(folder):
+    if not (folder / "converted_experts.pt").exists():
+        pytest.skip("this version had no experts")
+    pytest.importorskip("transformers", "5.17")
+    module, arguments, y = load(folder, "converted_experts")
+    assert relative_error(module(*arguments), y) < 5e-3
 
 
 def test_the_training_command_resumes(folder, tmp_path, monkeypatch):
