@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import te_norms as te
-from tests.conversion.models import relative_error, tiny
+from tests.conversion.mixtures import experts_of, mixture
+from tests.conversion.models import tiny
 from tests.released import samples
 
 VERSIONS = sorted((Path(__file__).parent.parent / "data").glob("saved_v*"))
@@ -84,7 +85,7 @@ def test_other_objects_load(folder):
         torch.testing.assert_close(transformer(saved["x"][None], rotary_pos_emb=rope(4)), y)
     if folder.name not in ("saved_v1", "saved_v2", "saved_v3"):
         for module, arguments, y in (saved["experts"], saved["grouped"]):
-            assert relative_error(module(*arguments), y) < 5e-3
+            assert (module(*arguments) - y).norm() < 5e-3 * y.norm()
 
 
 @pytest.mark.filterwarnings("error::te_norms.SlowPathWarning")
@@ -93,7 +94,9 @@ def test_converted_experts_stay_in_fp8(folder):
         pytest.skip("this version had no experts")
     pytest.importorskip("transformers", "5.17")
     module, arguments, y = load(folder, "converted_experts")
-    assert relative_error(module(*arguments), y) < 5e-3
+    vars(module).update(vars(experts_of(mixture("gpt_oss"))) | vars(module))  # as in `load`
+    module = copy.deepcopy(module)  # which probes it again
+    assert (module(*arguments) - y).norm() < 5e-3 * y.norm()
 
 
 def test_the_training_command_resumes(folder, tmp_path, monkeypatch):

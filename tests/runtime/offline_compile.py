@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import te_norms as te
-from te_norms.gemm import grouped, hopper
+from te_norms.gemm import grouped, grouped_plain, hopper
 from te_norms.gemm.problem import Variant
 from te_norms.quantization.spec import BLOCK_1D, ROW, TENSOR
 from te_norms.routing import sorting
@@ -84,10 +84,12 @@ def no_gemm(a, b, *arguments):
 @mock.patch.object(sorting, "check_on_device", lambda *_: None)  # no kernel fills the tables
 @mock.patch.object(grouped, "spans", lambda _: ())
 def run_experts(recipe, x):
+    """Without a `recipe` only a forward is in FP8, since each variant of the store is slow to compile."""
     index, weights = torch.zeros(len(x), 2, dtype=torch.int32), torch.ones(len(x), 2, requires_grad=True)
-    with te.autocast(recipe=recipe):
+    with te.autocast(recipe is not None, recipe=recipe), mock.patch.object(grouped_plain, "spans", lambda _: ()):
         te.Experts(3, 256, 128, bias=True, params_dtype=x.dtype, device="cpu")(x, index, weights).backward(x.detach())
-        te.GroupedLinear(3, 256, 16, bias=False, params_dtype=x.dtype, device="cpu")(x, [len(x), 0, 0])
+    with te.autocast(), torch.no_grad():
+        te.GroupedLinear(3, 256, 16, bias=False, params_dtype=x.dtype, device="cpu")(x, torch.tensor([len(x), 0, 0]))
     rows, places = te.moe_permute(x, index, -1, map_type="index")
     te.moe_unpermute(rows, places, weights, map_type="index").backward(x.detach())
 
@@ -104,7 +106,7 @@ def run_every_family(recipes, tokens):
         attention = te.MultiheadAttention(256, 2, attention_dropout=0.0, params_dtype=x.dtype, device="cpu", **options)
         with te.autocast(recipe=recipe):
             attention(x[:, None], rotary_pos_emb=torch.zeros(tokens, 1, 1, 128)).sum().backward()
-    run_experts(recipes[-1], x)
+    run_experts(recipes[1] if recipes[1:] else None, x)
     table, target = torch.zeros(203, 256, dtype=x.dtype, requires_grad=True), torch.zeros(tokens, dtype=torch.long)
     terms = {"label_smoothing": 0.1, "softcap": 30.0, "z_loss": 1e-4}
     te.linear_cross_entropy(x, table, target, recipe="current" if recipes[2:] else None, **terms).backward()
