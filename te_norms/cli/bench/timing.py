@@ -142,6 +142,7 @@ def _held_mib(work: Work, device: torch.device) -> float | None:
     """What a forward pass keeps for backward, beyond its inputs and outputs."""
     if work.forward is None or device.type != "cuda":
         return None
+    gc.collect()  # or a collection during the forward would subtract the garbage of an earlier row
     before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
     outputs = work.forward()
     after = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
