@@ -194,11 +194,14 @@ def _assert_product(actual: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, n
 def grouped_products_equal_a_loop(
     trial: Trial, recipe: str, sizes: tuple[int, int], transposed: bool, bias: bool, gradient_dtype: torch.dtype
 ) -> None:
+    large = trial.device.type == "cuda"
+    if not large:  # only the Hopper GEMM has tiles to fill, and the interpreter takes minutes over a large cast
+        sizes = min(sizes[0], 144), min(sizes[1], 136)
     (outputs, inputs), device, grouping = sizes, trial.device, Grouping(3, transposed)
     needs, unset = Needs(True, gradient_dtype, None), GemmSlots(False, False, False)
     options = BF16, needs, unset, BF16, BF16, False, False
     plan: LinearPlan = in_slabs(plan_linear(as_recipe(recipe)._scheme, capabilities(device), *options))
-    groups, rows, _ = _drawn_groups(trial, False, large=device.type == "cuda")
+    groups, rows, _ = _drawn_groups(trial, False, large)
     dice = torch.Generator().manual_seed(rows)
 
     def drawn(*shape: int) -> Tensor:
