@@ -125,6 +125,8 @@ def _dtypes(fp8_format: Format) -> tuple[torch.dtype, torch.dtype, torch.dtype]:
 class DelayedScaling(Recipe):
     """One scale for each tensor, from the amaxes of earlier steps, so that a cast takes a single pass.
 
+    The scale is divided by `2 ** margin`. `amax_history_len` steps are remembered. `reduce_amax` takes the maximum
+    over the ranks.
     `amax_compute_algo` is `"max"`, `"most_recent"` or `f(history)`, where `history` has one column for each tensor, the
     newest amax in row 0 and the others oldest first.
     `scaling_factor_compute_algo` is `f(amax, scale, fp8_max, recipe)`.

@@ -150,7 +150,10 @@ class QuantizedTensor:
 
     @property
     def T(self) -> "QuantizedTensor":
-        """The transposed matrix, as the backward GEMMs read it. Leading dimensions count as one, as in `data_t`."""
+        """The transposed matrix, as the backward GEMMs read it. Leading dimensions count as one, as in `data_t`.
+
+        Without `data_t` it copies the bytes under a whole-tensor or 128x128 scale, and raises under the others.
+        """
         spec, shape, (rowwise, columnwise) = self._spec, matrix_shape(self.shape), directions(self._parts)
         if rowwise is not None and columnwise is None:
             columnwise = layout.transposed(spec, rowwise, *shape)
@@ -164,7 +167,10 @@ class QuantizedTensor:
         return QuantizedTensor(self._spec, self._anchor, joined(self._spec, rowwise, None), self._has_dense)
 
     def __getitem__(self, index: Any) -> "QuantizedTensor":
-        """Any index of the leading dimensions, and a slice of the last. `data_t` is kept if its blocks allow it."""
+        """Any index of the leading dimensions, and a slice of the last. `data_t` is kept if its blocks allow it.
+
+        Along a side on which a block has 32 or 128 elements, it must take one run that starts at a block's edge.
+        """
         spec, device, (rowwise, columnwise) = plain_spec(self._spec), self.device, self._plain()
         leading, last = indexing.split_index(index, len(self.shape))
         anchor = self._anchor[(*leading, last)]

@@ -1,6 +1,9 @@
 """The low-level norm entry points of ROCm's and NVIDIA's Transformer Engine, with their arguments and results.
 
 Like the originals they record nothing for autograd. `mu` and `rsigma` are fp32, with one element for each row.
+
+`otype` is a `DType`, a torch dtype, or `None` for the input's. A `Float8Quantizer` casts straight from fp32, as in the
+originals; other quantizers round to `otype` first. A given `ln_out` is filled by a copy, so `None` is faster.
 """
 
 from typing import Any

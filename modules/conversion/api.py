@@ -150,7 +150,13 @@ def convert(
         include_head: converts the output head too.
         fuse_head: in training, a causal language model that is given labels computes its loss without ever holding
             all the logits, and returns none.
-        skip_small: leaves alone what is too small to gain from FP8.
+        skip_small: leaves alone the linear layers and experts that are too small to gain from FP8, and all of a module
+            that has no larger one. Projections that share a cast count as one wide layer, and experts are judged by one
+            expert's two matrices together.
+        amax_reduction_group: the ranks that share delayed scales; by default all.
+
+    The head is what `get_output_embeddings()` returns, a linear layer tied to an embedding, a module named `lm_head` or
+    `embed_out`, or a direct child named `head`, `output`, `classifier`, `score` or `qa_outputs`.
     """
     fp8_modules(model)  # checks its type
     recipe = None if recipe is None else as_recipe(recipe)

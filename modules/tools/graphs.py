@@ -145,6 +145,10 @@ def make_graphed_callables(
     recipe that it would run with now. `cache_quantized_params` captures both values of `is_first_microbatch`, which
     each call must then give by keyword. The keywords' older `fp8_` names are accepted.
 
+    Arguments that are not tensors are constants. `enabled` may be a tuple, with a value for each module.
+    `clone_param_grads_on_return=False` saves a copy, but lets `.grad` alias the graph's buffer, which breaks gradient
+    accumulation. `num_warmup_iters`, `allow_unused_input` and `pool` are as in PyTorch.
+
     `module.reset()` frees its graphs. A module that has a `reset` of its own keeps it: call `module.forward.reset()`.
     """
     options = {"enabled": enabled, "calibrating": calibrating, "recipe": recipe}

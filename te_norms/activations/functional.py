@@ -119,7 +119,18 @@ def activation(
     """The activation `name` of `x + bias`, computed in fp32; with a `quantizer`, as a `QuantizedTensor`.
 
     A gated activation gives `f(a) * b` for the halves `a` and `b` of the last dimension, or for `a = x` and `b = up`.
-    `out_dtype` and `keep_high_precision` are as in `rms_norm`.
+    `bias` covers both halves. `out_dtype` and `keep_high_precision` are as in `rms_norm`.
+
+    The plain and the gated names of each `f`:
+        gelu, geglu: GELU in its tanh form.
+        gelu_exact, geglu_exact: GELU in its erf form.
+        qgelu, qgeglu: `x * sigmoid(1.702 * x)`.
+        relu, reglu: `max(x, 0)`.
+        srelu, sreglu: `max(x, 0)²`.
+        silu, swiglu: `x * sigmoid(x)`.
+        glu (gated only): `sigmoid(x)`.
+        clamped_swiglu (gated only): `a * sigmoid(alpha * a) * (b + glu_linear_offset)`, with `a` at most `limit` and
+            `b` within `±limit`. `activation_params` overrides `limit=7`, `alpha=1.702` and `glu_linear_offset=1`.
     """
     check_input(x)
     check_dtype("out_dtype", out_dtype or x.dtype)

@@ -218,7 +218,10 @@ def rms_norm(
         return_residual: returns `h` without a `residual`, so that its gradient is added inside the backward kernel.
         casting_mode: `"fp32"` (or `"gemma"`) rounds once, at the end. `"llama"` also rounds to the dtype of `x` before
             the weight is applied. `"none"` rounds to it after every elementwise step.
-        quantizer: makes `y` a `QuantizedTensor`, with the bytes that `quantizer(y)` would give.
+        quantizer: makes `y` a `QuantizedTensor`, with the bytes that `quantizer(y)` would give. It needs a
+            `normalized_shape` of one dimension.
+        weight_offset: 1.0 for Gemma, and for Transformer Engine's `zero_centered_gamma`.
+        return_stats: the statistics are fp32, one for each row, and have no gradient.
         out_dtype: of `y`, or what it is rounded to before the cast; by default that of `x`.
         residual_dtype: `h` is rounded to this before it is normalised; by default the dtype of `x + residual`.
         keep_high_precision: with a quantizer, also writes `y.high_precision`, in the same pass.

@@ -112,6 +112,10 @@ def fused_add_rms_norm_(
 
     Returns `(x, residual)`; with a `quantizer`, the first is a `QuantizedTensor` whose `high_precision` is `x`.
     The two may be any views that share no memory, and may differ in dtype. The keywords are those of `rms_norm`.
+    One kernel writes evenly spaced rows of 32 or more adjacent elements directly; any other view costs a copy.
+
+    It raises if `x`, `residual` and `weight` share memory, or if gradients are on and one of them requires one. A later
+    backward that had saved `x` or `residual` raises, as after any in-place op.
     """
     check_input(x)
     check_float_tensor("residual", residual)

@@ -41,6 +41,7 @@ def check_quantize(
     """`function(x)` returns the rowwise `(data, scale_inv)` that the rule of the quantizer `like` gives.
 
     It must also write outside no tensor that it allocates, and leave `x` alone. Returns the number of examples.
+    `finite=False` adds NaN and inf. `off_by_one` and `padded` are those of `assert_quantized_match`.
     """
     where = torch.device(device or default_device())
     order = order_for(like, torch.empty(0, device=where))
@@ -82,6 +83,12 @@ def check_norm(
     any earlier roundings that `casting_mode` allows. `fp32_sums=False` also lets the parameters' gradients be summed in
     their own dtype. It must write outside no tensor that it allocates, and leave its inputs alone. Returns the number
     of examples.
+
+    `weight_offset` is added to the weight. Each `casting_mode` may also round these to the input's dtype:
+        fp32, gemma: nothing. transformers' Gemma RMSNorm passes, with `weight_offset=1.0`.
+        llama: the normalised value and its products. transformers' Llama RMSNorm passes.
+        none: the mean and rstd, once computed in fp32, and every elementwise step. `F.layer_norm` on the CPU passes for
+            one row, and for more with `fp32_sums=False`, which with many rows makes the check of those gradients weak.
     """
     check_choice("casting_mode", casting_mode, tuple(CASTING_MODES))
 

@@ -67,6 +67,7 @@ def poly_norm(
     """`weight[0] * n(x³) + weight[1] * n(x²) + weight[2] * n(x) + bias`, where `n(u) = u * rsqrt(mean(u²) + eps)`.
 
     `weight` has shape (3,), and `bias` shape () or (1,). The keywords are those of `rms_norm`.
+    Rows are rescaled first, so large inputs do not overflow in `mean(x⁶)`.
     """
     if is_dtensor(x):
         shards = TokenShards(x, 1, quantizer)
