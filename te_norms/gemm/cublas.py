@@ -89,8 +89,8 @@ def _handle(device: torch.device) -> c_void_p:
     return handle
 
 
-def _layout(dtype: torch.dtype, rows: int, cols: int) -> _Descriptor:
-    return _Descriptor("MatrixLayout", _DTYPES[dtype], c_uint64(cols), c_uint64(rows), c_int64(cols))
+def _layout(dtype: torch.dtype, rows: int, cols: int, stride: int = 0) -> _Descriptor:
+    return _Descriptor("MatrixLayout", _DTYPES[dtype], c_uint64(cols), c_uint64(rows), c_int64(stride or cols))
 
 
 class _Operation(threading.local):
@@ -129,10 +129,11 @@ class Gemm:
     counter_bytes = 0
 
     def __init__(self, problem: Problem, device: torch.device) -> None:
-        rows, cols, depth, variant = self.problem = problem
+        rows, cols, depth, variant, out_stride, _ = self.problem = problem
         a_dtype, b_dtype, out_dtype = variant.dtypes
         self._handle, self._matmul, self._operation = _handle(device), library().cublasLtMatmul, _operation(variant)
-        self._layouts = _layout(b_dtype, cols, depth), _layout(a_dtype, rows, depth), _layout(out_dtype, rows, cols)
+        out_layout = _layout(out_dtype, rows, cols, out_stride)
+        self._layouts = _layout(b_dtype, cols, depth), _layout(a_dtype, rows, depth), out_layout
         algorithm = self._choose(self._search(), capabilities(device).multiprocessors)
         self.workspace_bytes = algorithm.workspace
         layouts = [layout._as_parameter_ for layout in self._layouts]
@@ -150,7 +151,7 @@ class Gemm:
 
     def _choose(self, found: list[Algorithm], multiprocessors: int) -> Algorithm:
         """Kernels that do not split the depth all give the same bits, so the choice among those changes no result."""
-        (rows, cols, depth, _), fast = self.problem, self.problem.variant.fast_accumulation
+        (rows, cols, depth), fast = self.problem[:3], self.problem.variant.fast_accumulation
         many_waves = rows * cols >= 4 * multiprocessors * 128 * 256
         if fast and depth <= _SHALLOW and many_waves and found[0].setting(_SPLITS) <= 1:
             by_tile = {each.setting(_TILE): each for each in reversed(found) if each.setting(_SPLITS) <= 1}

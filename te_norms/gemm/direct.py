@@ -1,19 +1,21 @@
 """FP8 GEMMs on Hopper, without `torch._scaled_mm`: our own kernel where it wins, and otherwise cuBLASLt's."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from te_norms.gemm import cublas, hopper
-from te_norms.gemm.problem import Problem
+from te_norms.gemm.problem import Problem, Variant
 from te_norms.quantization.spec import TENSOR
 from te_norms.runtime.device import capabilities, made_current
 from te_norms.runtime.driver import Function
+from te_norms.runtime.replay import is_rehearsal
 from te_norms.runtime.shapes import round_up
 from te_norms.runtime.sizes import derived
-from te_norms.runtime.steps import call_on_stream, empty, scratch
+from te_norms.runtime.steps import call_on_stream, scratch
 
 # In multiply-adds: about 0.1 ms and 7 us. A call to cuBLASLt costs several times the host time of one to our kernel.
 _BRIEF, _TINY = 2**36, 2**32
@@ -21,7 +23,7 @@ _QUICK_DEPTH = 4096  # one tile this deep takes about the host time that a call 
 
 
 def suits_own_kernel(problem: Problem, multiprocessors: int) -> bool:
-    rows, cols, depth, variant = problem
+    rows, cols, depth, variant = problem[:4]
     work = rows * cols * depth
     if work <= _TINY and depth <= _QUICK_DEPTH and rows >= hopper.ROWS and cols >= hopper.COLS:
         return True
@@ -38,21 +40,26 @@ def suits_own_kernel(problem: Problem, multiprocessors: int) -> bool:
 def gemm_for(problem: Problem, kernel: Function | None, device: torch.device) -> Any:
     multiprocessors = capabilities(device).multiprocessors
     with made_current(device):
-        if kernel is not None and suits_own_kernel(problem, multiprocessors):
+        if kernel is not None and (problem.variant.low_rank or suits_own_kernel(problem, multiprocessors)):
             return hopper.Gemm(problem, kernel, multiprocessors, problem.rows * problem.cols * problem.depth > _BRIEF)
         return cublas.Gemm(problem, device)
 
 
-def matmul(problem: Problem, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None) -> Tensor:
-    """Our kernel is compiled even if these sizes do not take it, since the next token count may."""
-    device = a.device
-    kernel = hopper.kernel_for(problem.variant, device) if 2 * problem.cols >= hopper.COLS else None
+def has_kernel_for(variant: Variant, device: torch.device) -> bool:
+    return hopper.kernel_for(variant, device) is not None or is_rehearsal()  # a recording goes on while it compiles
+
+
+def matmul(problem: Problem, out: Tensor, operands: Sequence[Tensor | None], factors: Sequence[Tensor] = ()) -> None:
+    """`operands` are `a`, its scales, `b`, its scales and the bias. Only our kernel takes low-rank `factors`.
+
+    That kernel is compiled even if these sizes do not take it, since the next token count may.
+    """
+    device = out.device
+    kernel = hopper.kernel_for(problem.variant, device) if factors or 2 * problem.cols >= hopper.COLS else None
     gemm = derived(gemm_for, problem, kernel, device)
-    out = empty((problem.rows, problem.cols), problem.variant.dtypes[2], device)
     workspace = scratch(derived(getattr, gemm, "workspace_bytes"), device)
     counter = scratch(derived(getattr, gemm, "counter_bytes"), device, zeroed=True)
-    tensors = a, a_scale, b, b_scale, bias, out, workspace, counter
+    tensors = *operands, out, workspace, counter, *((None, *factors) if factors else ())
     call_on_stream(
         derived(getattr, gemm, "launch"), device, *[0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     )
-    return out

@@ -21,6 +21,7 @@ _compiler, _gluon = lazy_module("te_norms.runtime.compiler"), lazy_module("te_no
 _kernel = lazy_module("te_norms.gemm.hopper_kernel")
 
 ROWS, COLS, STEP, HALF = TILE_ROWS, 128, 128, 64  # a tile; the depth of a stage; the rows of a tensor-core product
+RANK_STEP = STEP // 2  # as much of a 16-bit factor fills a stage
 SCALINGS = {
     (TENSOR, TENSOR): "tensor",
     (ROW, ROW): "row",
@@ -29,6 +30,7 @@ SCALINGS = {
 }
 _REGISTERS = 168  # for each of 384 threads; the kernel then moves most of the copying warps' to the others
 _CHECK_SIZES = 640, 384, 1024  # several tiles, one of them ragged, and enough depth to go round the ring
+_CHECK_RANK = 72
 
 
 class Mode(NamedTuple):
@@ -36,6 +38,7 @@ class Mode(NamedTuple):
     fast_accumulation: bool
     bias: bool
     grouping: str
+    low_rank: bool
 
 
 class _Copied(NamedTuple):
@@ -45,10 +48,11 @@ class _Copied(NamedTuple):
     shape: tuple[int, ...]
     box: tuple[int, ...]
     swizzle_bytes: int
+    row_stride: int = 0  # if its rows are not packed
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return *self.shape[-1:] * (len(self.shape) - 1), 1
+        return *[self.row_stride or self.shape[-1]] * (len(self.shape) - 1), 1
 
 
 def windows(rows: int, cols: int) -> tuple[int, int, int]:
@@ -69,11 +73,17 @@ def tile_count(problem: Problem | GroupedProblem) -> int:
 
 
 def _copied(problem: Problem | GroupedProblem) -> list[_Copied | None]:
-    """a, b and the result; then the scales of a and of b, if they are 1x128."""
-    rows, cols, depth, ((a_dtype, b_dtype, out_dtype), (a_block, b_block), _, _, grouping) = problem[:4]
+    """a, b and the result; then the scales of a and of b, if they are 1x128; then the low-rank factors, if any."""
+    rows, cols, depth, ((a_dtype, b_dtype, out_dtype), (a_block, b_block), _, _, grouping, low_rank) = problem[:4]
     staged_bytes = 128 if a_block == BLOCK_1D else 256  # of each result row: all the shared memory that the ring leaves
     out = _Copied(out_dtype, (rows, cols), (HALF, staged_bytes // out_dtype.itemsize), 128)
-    if isinstance(problem, GroupedProblem):
+    factors: list[_Copied | None] = [None, None]
+    if isinstance(problem, Problem):
+        out, (*heights, rank) = out._replace(row_stride=problem.out_stride), problem.low_rank
+        if low_rank:
+            boxes = (ROWS, RANK_STEP), (COLS, RANK_STEP)
+            factors = [_Copied(out_dtype, (height, rank), box, 128) for height, box in zip(heights, boxes, strict=True)]
+    else:
         by_rows, slabs = grouping == "rows", problem.slabs
         out = out._replace(shape=windows(rows if by_rows else rows * problem.groups, cols), box=(1, *out.box))
         rows = slabs * (SLAB if by_rows else round_up(rows, SLAB))
@@ -85,12 +95,13 @@ def _copied(problem: Problem | GroupedProblem) -> list[_Copied | None]:
         out,
         _Copied(torch.float32, (rows * (depth // STEP),), (a_piece,), 0) if a_block == BLOCK_1D else None,
         _Copied(torch.float32, (cols * (depth // STEP),), (COLS,), 0) if b_block == BLOCK_1D else None,
+        *factors,
     ]
 
 
 def example_problem(variant: Variant) -> Problem | GroupedProblem:
     if variant.grouping == "none":
-        return Problem(*_CHECK_SIZES, variant)
+        return Problem(*_CHECK_SIZES, variant, 0, (*_CHECK_SIZES[:2], _CHECK_RANK))
     return GroupedProblem(*_CHECK_SIZES, variant, 2, 6)
 
 
@@ -113,8 +124,8 @@ def compile_for(variant: Variant) -> Any:
     *pointers, table = (compiler.pointer_to(dtype, True) for dtype in pointed_at)
     # Triton assumes that 16 divides a size if it divides the example. A count of rows or of groups can be any.
     sizes = _CHECK_SIZES if variant.grouping == "none" else (17, 16, 17)
-    mode = compiler.Record(Mode(SCALINGS[variant.blocks], variant.fast_accumulation, variant.bias, variant.grouping))
-    examples = [*descriptors, *pointers, *sizes, table, mode]
+    mode = Mode(SCALINGS[variant.blocks], variant.fast_accumulation, variant.bias, variant.grouping, variant.low_rank)
+    examples = [*descriptors, *pointers, *sizes, table, compiler.Record(mode)]
     return compiler.compile_kernel(_kernel().hopper_gemm_kernel, examples, {"num_warps": 4, "maxnreg": _REGISTERS})
 
 
@@ -126,7 +137,8 @@ def _staged_box(copied: _Copied) -> tuple[int, ...]:
 @functools.lru_cache(maxsize=4096)
 def _descriptor(copied: _Copied) -> tuple[Any, ...]:
     """The parameters that follow its address."""
-    encoded = driver.tensor_map(copied.dtype, copied.shape, _staged_box(copied), copied.swizzle_bytes)
+    stride = copied.row_stride or copied.shape[-1]
+    encoded = driver.tensor_map(copied.dtype, copied.shape, stride, _staged_box(copied), copied.swizzle_bytes)
     return encoded, *copied.shape, *copied.strides
 
 
@@ -166,18 +178,22 @@ class Gemm:
         _workspace: int,
         counter: int,
         table: int = 0,
+        left: int = 0,
+        right: int = 0,
     ) -> None:
-        of_a, of_b, of_out, of_a_strips, of_b_strips = self._descriptors
+        of_a, of_b, of_out, of_a_strips, of_b_strips, of_left, of_right = self._descriptors
         strips = (of_a_strips and (a_scale, *of_a_strips)) + (of_b_strips and (b_scale, *of_b_strips))
+        factors = of_left and (left, *of_left, right, *of_right)
         self._kernel.launch(
-            stream, self._programs, a, *of_a, b, *of_b, out - self._before_out, *of_out, *strips,
+            stream, self._programs, a, *of_a, b, *of_b, out - self._before_out, *of_out, *strips, *factors,
             a_scale, b_scale, bias, counter if self.counter_bytes else 0, *self._sizes, table,
         )  # fmt: skip
 
 
 def disagreement(variant: Variant, kernel: driver.Function, device: torch.device) -> str | None:
     """Multiplies small random matrices with `kernel` and with cuBLASLt. Returns how they differ, if they do."""
-    problem, generator = Problem(*_CHECK_SIZES, variant), torch.Generator().manual_seed(0)
+    problem, generator = example_problem(variant), torch.Generator().manual_seed(0)
+    assert isinstance(problem, Problem)
     rows, cols, depth = _CHECK_SIZES
 
     def drawn(count: int, dtype: torch.dtype, low: int) -> torch.Tensor:
@@ -186,14 +202,18 @@ def disagreement(variant: Variant, kernel: driver.Function, device: torch.device
 
     a, b = drawn(rows * depth, variant.dtypes[0], -2), drawn(cols * depth, variant.dtypes[1], -2)
     a_scale, b_scale = (drawn(lines * depth // STEP, torch.float32, 1) for lines in (rows, cols))
-    operands, results = (a, a_scale, b, b_scale, drawn(cols, variant.dtypes[2], -2)), []
+    operands, results = (a, a_scale, b, b_scale, drawn(cols, variant.dtypes[2], -2)), list[torch.Tensor]()
+    left, right = (drawn(lines * _CHECK_RANK, variant.dtypes[2], -2).view(lines, -1) for lines in (rows, cols))
     for gemm in (cublas.Gemm(problem, device), Gemm(problem, kernel, 2, False), Gemm(problem, kernel, 2, True)):
         out = torch.full((rows, cols), torch.nan, dtype=variant.dtypes[2], device=device)
         scratch = torch.zeros(gemm.workspace_bytes + 4, dtype=torch.uint8, device=device)
-        gemm.launch(current_stream(device), *[each.data_ptr() for each in (*operands, out, scratch, scratch)])
+        factors = (scratch, left, right) if results else ()
+        gemm.launch(current_stream(device), *[t.data_ptr() for t in (*operands, out, scratch, scratch, *factors)])
         results.append(out.float())
-    # The two may add the bias before or after rounding.
-    agree = all(bool(((out - results[0]).abs() <= 2**-6 * (results[0].abs() + 2)).all()) for out in results[1:])
+    # The two may add the bias, and the low-rank term, before or after rounding.
+    added = left.float() @ right.float().T * variant.low_rank
+    allowed = 2**-6 * (results[0].abs() + added.abs() + 2)
+    agree = all(bool(((out - results[0] - added).abs() <= allowed).all()) for out in results[1:])
     return None if agree else "its result differs from cuBLASLt's"
 
 

@@ -7,6 +7,7 @@ half's product to its fp32 totals, the tensor cores work for the other.
 `MODE.scaling` is "tensor" or "row", whose scales are applied at the end; or "squares" or "strips", where `a` has 1x128
 scales and `b` has 128x128 or 1x128 ones. 1x128 scales travel through the ring with their data.
 `MODE.grouping` only changes `hopper_schedule`, and cuts each store off at its group's last row.
+A low-rank term takes further stages: its 16-bit factors fill the same buffers, and add to the scaled totals.
 """
 
 from typing import NamedTuple
@@ -27,21 +28,24 @@ from te_norms.gemm.hopper_schedule import (
     tile_after,
     tile_at,
 )
-from te_norms.runtime.gluon import gl, hopper, jit, mbarrier, tma, tma_load, tma_store
+from te_norms.runtime.gluon import gl, hopper, jit, mbarrier, reinterpreted, tma, tma_load, tma_store
 
-HALF = gl.constexpr(host.HALF)
+HALF, RANK_STEP = gl.constexpr(host.HALF), gl.constexpr(host.RANK_STEP)
 STAGES = gl.constexpr(4)
 HALF_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+LOW_RANK_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 DOWN, ACROSS = gl.constexpr(gl.SliceLayout(1, HALF_LAYOUT.value)), gl.constexpr(gl.SliceLayout(0, HALF_LAYOUT.value))
 
 
 class Operands(NamedTuple):
-    """Their descriptors, or their buffers in the ring. An operand without 1x128 scales repeats its data there."""
+    """Their descriptors, or their buffers in the ring. The data stands in for scales and factors that are absent."""
 
     a: gl.tensor
     b: gl.tensor
     a_strips: gl.tensor
     b_strips: gl.tensor
+    left: gl.tensor
+    right: gl.tensor
 
 
 class Ring(NamedTuple):
@@ -66,6 +70,7 @@ class Epilogue(NamedTuple):
     a_scale: gl.tensor
     b_scale: gl.tensor
     bias: gl.tensor
+    rank: gl.tensor
 
 
 @jit
@@ -84,6 +89,18 @@ def _announce(ring: Ring, at: Cursor, tile: gl.tensor) -> None:
 def _announced(ring: Ring, at: Cursor) -> gl.tensor:
     mbarrier.wait(ring.full.index(at.stage), at.phase)
     return gl.max(ring.tiles.index(at.stage).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+
+
+@jit
+def _copy_factors_in(sources: Operands, ring: Ring, at: Cursor, tile: Tile) -> Cursor:
+    for start in range(0, sources.left.shape[1], RANK_STEP):
+        full = ring.full.index(at.stage)
+        mbarrier.wait(ring.empty.index(at.stage), at.phase)
+        mbarrier.expect(full, (ROWS + COLS) * STEP)
+        tma_load(sources.left, (tile.row, start), full, ring.buffers.left.index(at.stage))
+        tma_load(sources.right, (tile.col, start), full, ring.buffers.right.index(at.stage))
+        at = _advance(at)
+    return at
 
 
 @jit
@@ -111,6 +128,8 @@ def _copy_in(sources: Operands, ring: Ring, schedule: Schedule, MODE: gl.constex
             if B_STRIPS:
                 tma_load(sources.b_strips, (b_start,), full, ring.buffers.b_strips.index(at.stage))
             at = _advance(at)
+        if MODE.low_rank:
+            at = _copy_factors_in(sources, ring, at, tile)
         number = tile_after(schedule, number)
     _announce(ring, at, number)
     mbarrier.arrive(ring.full.index(at.stage))
@@ -193,6 +212,22 @@ def _sum_in_fp32(
 
 
 @jit
+def _add_low_rank(
+    ring: Ring, at: Cursor, rank: gl.tensor, upper: gl.tensor, lower: gl.tensor, ROW: gl.constexpr
+) -> gl.tuple:
+    upper, lower = gl.convert_layout(upper, LOW_RANK_LAYOUT, True), gl.convert_layout(lower, LOW_RANK_LAYOUT, True)
+    for _ in range(0, rank, RANK_STEP):
+        mbarrier.wait(ring.full.index(at.stage), at.phase)
+        left, right = ring.buffers.left.index(at.stage), ring.buffers.right.index(at.stage).permute((1, 0))
+        first = hopper.warpgroup_mma(left.slice(ROW, HALF), right, upper, is_async=True)
+        second = hopper.warpgroup_mma(left.slice(ROW + HALF, HALF), right, lower, is_async=True)
+        upper, lower = hopper.warpgroup_mma_wait(0, (first, second))
+        mbarrier.arrive(ring.empty.index(at.stage))
+        at = _advance(at)
+    return gl.convert_layout(upper, HALF_LAYOUT, True), gl.convert_layout(lower, HALF_LAYOUT, True), at
+
+
+@jit
 def _copy_out(epilogue: Epilogue, values: gl.tensor, corner: gl.tuple, col: gl.tensor) -> None:
     WIDTH: gl.constexpr = values.shape[1]
     BOX: gl.constexpr = epilogue.buffer.shape[len(corner)]
@@ -244,9 +279,13 @@ def _multiply_tile(
         across = _load_line(epilogue.b_scale + b_start, width, ACROSS)[None, :]
         upper = upper * _load_line(epilogue.a_scale + a_start + ROW, height - ROW, DOWN)[:, None] * across
         lower = lower * _load_line(epilogue.a_scale + a_start + ROW + HALF, height - ROW - HALF, DOWN)[:, None] * across
+    if MODE.low_rank:
+        if MODE.scaling == "tensor":
+            upper, lower = upper * scale, lower * scale
+        upper, lower, at = _add_low_rank(ring, at, epilogue.rank, upper, lower, ROW)
     for half in gl.static_range(2):
         values = lower if half else upper
-        if MODE.scaling == "tensor":
+        if MODE.scaling == "tensor" and not MODE.low_rank:
             values *= scale
         if MODE.bias:
             values += added.to(gl.float32)[None, :]
@@ -296,6 +335,8 @@ def hopper_gemm_kernel(
     out: tma.tensor_descriptor,
     a_strips: tma.tensor_descriptor,
     b_strips: tma.tensor_descriptor,
+    left: tma.tensor_descriptor,
+    right: tma.tensor_descriptor,
     a_scale: gl.tensor,
     b_scale: gl.tensor,
     bias: gl.tensor,
@@ -307,13 +348,16 @@ def hopper_gemm_kernel(
     MODE: gl.constexpr,
 ) -> None:
     """The sizes of a matrix are multiples of 16."""
-    sources = Operands(a, b, a if a_strips is None else a_strips, b if b_strips is None else b_strips)
+    strips = a if a_strips is None else a_strips, b if b_strips is None else b_strips
+    sources = Operands(a, b, strips[0], strips[1], a if left is None else left, b if right is None else right)
     a_buffers, b_buffers = _buffers_for(a, STAGES), _buffers_for(b, STAGES)
     buffers = Operands(
         a_buffers,
         b_buffers,
         a_buffers if a_strips is None else _buffers_for(a_strips, STAGES * ROWS // a_strips.block_type.shape[0]),
         b_buffers if b_strips is None else _buffers_for(b_strips, STAGES),
+        a_buffers if left is None else reinterpreted(a_buffers, left),
+        b_buffers if right is None else reinterpreted(b_buffers, right),
     )
     staging = _buffers_for(out, 2)
     ring = Ring(
@@ -327,11 +371,13 @@ def hopper_gemm_kernel(
         mbarrier.init(ring.empty.index(stage), 2)
     hopper.fence_async_shared()
 
-    schedule = Schedule(rows, cols, depth, counter, table)
+    schedule, rank = Schedule(rows, cols, depth, counter, table), depth if left is None else left.shape[1]
+    first = Epilogue(out, staging.index(0), a_scale, b_scale, bias, rank)
+    second = Epilogue(out, staging.index(1), a_scale, b_scale, bias, rank)
     gl.warp_specialize(
         [
-            (_multiply, (Epilogue(out, staging.index(0), a_scale, b_scale, bias), ring, schedule, MODE, 0)),
-            (_multiply, (Epilogue(out, staging.index(1), a_scale, b_scale, bias), ring, schedule, MODE, 2 * HALF)),
+            (_multiply, (first, ring, schedule, MODE, 0)),
+            (_multiply, (second, ring, schedule, MODE, 2 * HALF)),
             (_copy_in, (sources, ring, schedule, MODE)),
         ],
         worker_num_warps=[4, 1],

@@ -1,7 +1,7 @@
 """The product of two FP8 matrices, along the route that was planned for it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,15 +18,18 @@ from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, MX_BLOCK, ROW, TENSOR
 from te_norms.runtime.device import capabilities, holds_data
 from te_norms.runtime.internals import HAS_SCALED_MM, autocast_disabled, scaled_mm, scaled_mm_v2
 from te_norms.runtime.ops import replayable_op
-from te_norms.runtime.shapes import first_rows, round_up, with_own_memory
+from te_norms.runtime.shapes import aligned, first_rows, round_up, with_own_memory
 from te_norms.runtime.sizes import derived
 from te_norms.runtime.slow_paths import warn_once
-from te_norms.runtime.steps import from_torch
+from te_norms.runtime.stand_in import view_of
+from te_norms.runtime.steps import empty, from_torch
 
 _SCALING_TYPES = {BLOCK_1D: F.ScalingType.BlockWise1x128.value, BLOCK_2D: F.ScalingType.BlockWise128x128.value}
 # cuBLAS wants rows of 128x128 scales in fours. `_scaled_mm` cannot describe padded rows, so it needs a depth that is
 # a multiple of this; `_scaled_mm_v2` can, but takes only E4M3.
 _SQUARES_DEPTH = 512
+RANK_PADDING = 8  # the bulk copy engine needs rows of a multiple of 16 bytes
+Factors = tuple[Tensor, ...]  # `left` and `right` of a low-rank term, or nothing
 
 
 class Operand(NamedTuple):
@@ -114,12 +117,33 @@ def _torch_gemm(route: str, b: Spec) -> Callable[..., Tensor]:
     return _swapped_mm if route == "row" and ENCODINGS[b.dtype].mantissa_bits == 2 else _scaled_mm
 
 
-def _on_hopper(route: str, a: Operand, b: Operand, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
-    blocks = (ROW, ROW) if route == "row" else (a.spec.block, b.spec.block)
-    variant = Variant((a.data.dtype, b.data.dtype, dtype), blocks, bias is not None, fast)
-    problem = Problem(a.data.shape[0], b.data.shape[0], a.data.shape[1], variant)
-    tensors = a.data, _scales(a, route), b.data, _scales(b, route), bias
-    return direct.matmul(problem, *map(with_own_memory, tensors))
+def _variant(route: str, a: Spec, b: Spec, has_bias: bool, dtype: torch.dtype, fast: bool) -> Variant:
+    return Variant((a.dtype, b.dtype, dtype), (ROW, ROW) if route == "row" else (a.block, b.block), has_bias, fast)
+
+
+def _on_hopper(route: str, variant: Variant, a: Operand, parts: list[Operand], bias: Any, factors: Factors) -> Tensor:
+    """A launch for each part of `b`, which writes its own columns of the result."""
+    (rows, depth), width, start = a.data.shape, sum([part.data.shape[0] for part in parts]), 0
+    out, a_scale = empty((rows, width), variant.dtypes[2], a.data.device), _scales(a, route)
+    for b in parts:
+        cols = b.data.shape[0]
+        problem, own = Problem(rows, cols, depth, variant, width if parts[1:] else 0), factors
+        if factors:
+            own = factors[0], _starting_at(factors[1], start * factors[1].shape[1])
+            problem = problem._replace(
+                low_rank=(own[0].shape[0], cols if parts[1:] else own[1].shape[0], own[0].shape[1])
+            )
+        operands = a.data, a_scale, b.data, _scales(b, route), _starting_at(bias, start)
+        direct.matmul(problem, _starting_at(out, start), list(map(with_own_memory, operands)), own)
+        start += cols
+    return out
+
+
+def _starting_at(tensor: Any, start: int) -> Any:
+    """For its address alone."""
+    if tensor is None or (type(start) is int and start == 0):
+        return tensor
+    return view_of(tensor, tensor.dtype, start * tensor.dtype.itemsize, (1,), (1,))
 
 
 def is_direct(device: torch.device) -> bool:
@@ -132,27 +156,36 @@ def padded_bias(bias: Tensor, cols: int, dtype: torch.dtype) -> Tensor:
     return F.pad(bias, (0, cols - bias.shape[-1])).to(dtype).contiguous()
 
 
-def _on_fp8_units(product: Product, a: Operand, b: Operand, bias: Tensor | None) -> Tensor:
-    route, dtype, fast = product.route, product.out_dtype, product.fast_accumulation
+def _padding(product: Product) -> int:
+    return 128 if product.route == "mx" else 16 if product.route == "folded" else padding_for(product.a)
+
+
+def _on_fp8_units(product: Product, a: Operand, parts: list[Operand], bias: Any, factors: Factors = ()) -> Tensor:
+    """Only on Hopper can `b` have several `parts`, or `factors` be given."""
+    route, dtype, fast, pad = product.route, product.out_dtype, product.fast_accumulation, _padding(product)
     if route == "folded":
-        route, a, b = "row", _fold(a), _fold(b)
-    pad = 128 if route == "mx" else padding_for(a.spec)
+        route, a, parts = "row", _fold(a), list(map(_fold, parts))
+    b = parts[0]
     depth = round_up(derived(min, a.data.shape[1], b.data.shape[1]), pad)  # past the shorter one's end is only padding
     on_hopper = is_direct(a.data.device)
     if not on_hopper and BLOCK_2D in (a.spec.block, b.spec.block) and a.spec.dtype != b.spec.dtype:
         depth = round_up(depth, _SQUARES_DEPTH)
-    a, b = _aligned(a, depth, pad), _aligned(b, depth, pad)
+    a, *parts = [_aligned(operand, depth, pad) for operand in (a, *parts)]
     if route == "row" and not capabilities(a.data.device).block_gemm:
         dtype = torch.bfloat16  # all that torch's per-row kernel writes, except on Hopper
 
-    shape = _, cols = a.data.shape[0], b.data.shape[0]
+    shape = _, cols = a.data.shape[0], sum([part.data.shape[0] for part in parts])
     fuses_bias = dtype == product.out_dtype != torch.float32
     if bias is not None:
         wanted = dtype if fuses_bias else bias.dtype
         if not (bias.shape == (cols,) and bias.dtype == wanted and bias.is_contiguous() and _is_aligned(bias)):
             bias = from_torch((cols,), wanted, padded_bias, bias, cols, wanted)
-    arguments = route, a, b, bias if fuses_bias else None, dtype, fast
-    out = _on_hopper(*arguments) if on_hopper else from_torch(shape, dtype, _torch_gemm(route, b.spec), *arguments)
+    fused = bias if fuses_bias else None
+    if on_hopper:
+        variant = _variant(route, a.spec, b.spec, fused is not None, dtype, fast)._replace(low_rank=bool(factors))
+        out = _on_hopper(route, variant, a, parts, fused, tuple(map(aligned, factors)))
+    else:
+        out = from_torch(shape, dtype, _torch_gemm(route, b.spec), route, a, parts[0], fused, dtype, fast)
     out = out if dtype == product.out_dtype else out.to(product.out_dtype)
     return out if bias is None or fuses_bias else from_torch(shape, out.dtype, Tensor.add_, out, bias)
 
@@ -209,11 +242,73 @@ def fp8_matmul(
         out = a.new_zeros((rows, cols), dtype=product.out_dtype)
         return out if bias is None else out.add_(bias)
     if product.route != "decoded" and (HAS_SCALED_MM or is_direct(a.device)):
-        out = _on_fp8_units(product, left, right, bias)
+        out = _on_fp8_units(product, left, [right], bias)
     else:
         if product.route != "decoded":
             warn_once(f"torch {torch.__version__} has no FP8 GEMM that te_norms knows, so FP8 is emulated")
         out = from_torch((a.shape[0], b.shape[0]), product.out_dtype, _decoded, product, left, right, bias)
+    return _without_padding(out, rows, cols)
+
+
+def _without_padding(out: Tensor, rows: int, cols: int) -> Tensor:
     if out.shape[1] != cols:
         return from_torch((rows, cols), out.dtype, cropped, out, rows, cols)
     return out if out.shape[0] == rows else first_rows(out, rows)
+
+
+def _add_product(out: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    with autocast_disabled():
+        return out.addmm_(left, right.T)
+
+
+def plus_product(out: Tensor, factors: Factors) -> Tensor:
+    """Adds `left @ right.T` in place, in a pass of its own."""
+    return from_torch(out.shape, out.dtype, _add_product, out, *factors) if factors else out
+
+
+def _side_by_side(bias: Tensor | None, *results: Tensor) -> Tensor:
+    out = torch.cat(results, 1)
+    return out if bias is None else out.add_(bias)
+
+
+def _takes_factors(product: Product, has_bias: bool, left: Tensor) -> bool:
+    """Whether the Hopper kernel can add the low-rank term."""
+    dtype, fast = product.out_dtype, product.fast_accumulation
+    if dtype.itemsize != 2 or left.shape[1] % RANK_PADDING:
+        return False
+    variant = _variant(
+        "row" if product.route == "folded" else product.route, product.a, product.b, has_bias, dtype, fast
+    )
+    return direct.has_kernel_for(variant._replace(low_rank=True), left.device)
+
+
+@replayable_op
+def fp8_matmul_parts(
+    product: Product,
+    a: Tensor,
+    a_scale_inv: Tensor,
+    b: tuple[Tensor, ...],
+    b_scale_inv: tuple[Tensor, ...],
+    bias: Tensor | None,
+    factors: tuple[Tensor, ...],
+    rows: int,
+    cols: int,
+) -> Tensor:
+    """`fp8_matmul` plus `left @ right.T`, if those two `factors` are given, in the result's dtype.
+
+    `b` may be several matrices without padding, each below the one before, and each with its own scales.
+    """
+    if not holds_data(a):
+        return a.new_empty((rows, cols), dtype=product.out_dtype)
+    parts = [Operand(product.b, *part) for part in zip(b, b_scale_inv, strict=True)]
+    in_place = not parts[1:] or not any([part.data.shape[0] % _padding(product) for part in parts])
+    if in_place and a.numel() and product.route != "decoded" and is_direct(a.device):
+        fused = factors if factors and _takes_factors(product, bias is not None, factors[0]) else ()
+        out = _on_fp8_units(product, Operand(product.a, a, a_scale_inv), parts, bias, fused)
+        return plus_product(_without_padding(out, rows, cols), () if fused else factors)
+    if not parts[1:]:
+        return plus_product(fp8_matmul(product, a, a_scale_inv, b[0], b_scale_inv[0], bias, rows, cols), factors)
+    unrounded = product if bias is None else product._replace(out_dtype=torch.float32)
+    results = [fp8_matmul(unrounded, a, a_scale_inv, *part[1:], None, rows, part.data.shape[0]) for part in parts]
+    out = from_torch((rows, cols), unrounded.out_dtype, _side_by_side, bias, *results)
+    return plus_product(out.to(product.out_dtype), factors)

@@ -13,6 +13,7 @@ class Variant(NamedTuple):
     bias: bool
     fast_accumulation: bool
     grouping: str = "none"  # or "rows" or "depth", as `hopper_schedule` describes them
+    low_rank: bool = False  # `left @ right.T` is added, whose factors have the result's dtype
 
 
 class Problem(NamedTuple):
@@ -22,6 +23,8 @@ class Problem(NamedTuple):
     cols: int
     depth: int
     variant: Variant
+    out_stride: int = 0  # the distance between the result's rows, if it is a part of a wider matrix
+    low_rank: tuple[int, int, int] = (0, 0, 0)  # the rows of `left`, those of `right`, and the width of both
 
 
 class GroupedProblem(NamedTuple):

@@ -104,30 +104,34 @@ def _driver_version() -> int:
     return version.value
 
 
-def _encode_map(dtype: torch.dtype, shape: Sequence[int], box: Sequence[int], swizzle_bytes: int, address: int) -> Any:
+def _encode_map(
+    dtype: torch.dtype, shape: Sequence[int], stride: int, box: Sequence[int], swizzle_bytes: int, address: int
+) -> Any:
     rank, words = len(shape), (c_uint64 * 16).from_buffer(_aligned_memory(128))
-    sizes, strides = (c_uint64 * rank)(*shape[::-1]), (c_uint64 * rank)(*[shape[-1] * dtype.itemsize] * rank)
+    sizes, strides = (c_uint64 * rank)(*shape[::-1]), (c_uint64 * rank)(*[stride * dtype.itemsize] * rank)
     boxes, steps = (c_uint32 * rank)(*box[::-1]), (c_uint32 * rank)(*[1] * rank)
     geometry = sizes, strides, boxes, steps, 0, _SWIZZLES[swizzle_bytes], _L2_PROMOTION_128, 0
     _call("cuTensorMapEncodeTiled", words, _ELEMENT_TYPES.get(dtype, 0), rank, c_void_p(address), *geometry)
     return words
 
 
-def tensor_map(dtype: torch.dtype, shape: Sequence[int], box: Sequence[int], swizzle_bytes: int) -> bytes:
-    """How the bulk copy engine moves boxes of a packed vector or matrix. A launch puts the address in front of it.
+def tensor_map(dtype: torch.dtype, shape: Sequence[int], stride: int, box: Sequence[int], swizzle_bytes: int) -> bytes:
+    """How the bulk copy engine moves boxes of a vector or a matrix. A launch puts the address in front of it.
 
-    Every dimension but the last steps by one row.
+    Every dimension but the last steps by one row, which is `stride` elements.
     """
     ensure_context()
-    words = _encode_map(dtype, shape, box, swizzle_bytes, _ANY_ADDRESSES[0])
+    words = _encode_map(dtype, shape, stride, box, swizzle_bytes, _ANY_ADDRESSES[0])
     rows = 1 + sum(size - 1 for size in shape[:-1])
-    if rows * shape[-1] * dtype.itemsize <= _SMALL_TENSOR_BYTES and _driver_version() <= _LAST_FAULTY_DRIVER:
+    if (
+        (rows - 1) * stride + shape[-1]
+    ) * dtype.itemsize <= _SMALL_TENSOR_BYTES and _driver_version() <= _LAST_FAULTY_DRIVER:
         words[1] &= ~_FAULTY_BIT
     return bytes(words)[8:]
 
 
 def check_tensor_maps() -> None:
     """The driver does not promise that a map's first word is its address, and that no other depends on that."""
-    first, second = (_encode_map(torch.uint8, (4096, 4096), (128, 128), 128, address) for address in _ANY_ADDRESSES)
+    first, second = (_encode_map(torch.uint8, (4096, 4096), 4096, (128, 128), 128, at) for at in _ANY_ADDRESSES)
     if (first[0], second[0]) != _ANY_ADDRESSES or first[1:] != second[1:]:
         raise ValueError("this driver's tensor maps do not begin with their address")

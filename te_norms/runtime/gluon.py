@@ -6,8 +6,15 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-__all__ = ["TensorDescriptor", "gl", "hopper", "jit", "mbarrier", "tma", "tma_load", "tma_store"]
+__all__ = ["TensorDescriptor", "gl", "hopper", "jit", "mbarrier", "reinterpreted", "tma", "tma_load", "tma_store"]
 
 # Renamed in 3.8.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+
+@jit
+def reinterpreted(buffers: gl.tensor, source: tma.tensor_descriptor) -> gl.tensor:
+    """The same shared memory, as buffers for the boxes of `source`, which have as many bytes."""
+    SHAPE: gl.constexpr = source.block_type.shape
+    return buffers._reinterpret(source.dtype, (buffers.shape[0], SHAPE[0], SHAPE[1]), source.layout)

@@ -66,8 +66,8 @@ def _arguments(example, values):
     return example if example in (None, 1) else next(values)
 
 
-def _multiply(problem, a, a_scale, b, b_scale, bias, out):
-    rows, cols, depth, variant = problem
+def _multiply(problem, a, a_scale, b, b_scale, bias, out, factors=()):
+    rows, cols, depth, variant, out_stride, _ = problem
 
     def values(data, scales, lines, dtype, block):
         shape = Spec(dtype, block).scale_shape(lines, depth)
@@ -82,7 +82,11 @@ def _multiply(problem, a, a_scale, b, b_scale, bias, out):
     left = values(a, a_scale, rows, variant.dtypes[0], variant.blocks[0])
     right = values(b, b_scale, cols, variant.dtypes[1], variant.blocks[1])
     added = at_address(bias, variant.dtypes[2], cols) if variant.bias else 0
-    at_address(out, variant.dtypes[2], rows, cols).copy_(left @ right.T + added)
+    total = left @ right.T + added
+    if factors:
+        total[: len(factors[0]), : len(factors[1])] += factors[0].float() @ factors[1].float().T
+    memory = at_address(out, variant.dtypes[2], (rows - 1) * (out_stride or cols) + cols)
+    memory.as_strided((rows, cols), (out_stride or cols, 1)).copy_(total)
 
 
 @contextlib.contextmanager
@@ -98,10 +102,15 @@ def simulated_hopper():
 
     def build_gemm(variant, _device, _check):
         def run(_programs, values):
-            a, b, out = [values[index - 1] for index, value in enumerate(values) if isinstance(value, bytes)][:3]
+            maps = [index for index, value in enumerate(values) if isinstance(value, bytes)]
+            a, b, out = [values[index - 1] for index in maps[:3]]
+            factors = [
+                at_address(values[index - 1], variant.dtypes[2], *values[index + 1 : index + 3])
+                for index in (maps[-2:] if variant.low_rank else ())
+            ]
             a_scale, b_scale, bias, counter, *sizes, _table = values[-8:]
             assert not counter or at_address(counter, torch.int32).add_(1).item() == 1
-            _multiply(Problem(*sizes, variant), a, a_scale, b, b_scale, bias, out)
+            _multiply(Problem(*sizes, variant, values[maps[2] + 3]), a, a_scale, b, b_scale, bias, out, factors)
 
         return simulated.load("hopper_gemm_kernel", hopper.parameter_codes(variant), run)
 
