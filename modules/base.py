@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from te_norms.modules.block.checks import check_inputs
+from te_norms.modules.block.kinds import with_plain_tensors
 from te_norms.modules.block.plan import Call, Structure
 from te_norms.modules.block.run import run_block
 from te_norms.modules.block.tensors import Inputs, Results
@@ -116,14 +117,17 @@ class FP8Module(RecipeHolder, Shardable):
         parallel, late_bias = self._parallel, None
         if is_first_microbatch is not None or fp8_output or self._deferred is not None:
             self._check_options(is_first_microbatch, fp8_output)
+        if quantized is not None and not quantized._has_dense and inputs.layers[0].down is not None:
+            inputs, quantized = Inputs(quantized.dequantize(), inputs.layers), None  # an adapter reads the values
         if parallel is not None:
             inputs, quantized = parallel.local_inputs(inputs, quantized)
         structure = structure or self._structure
         gated = structure.activation is not None and structure.activation.gated
+        as_given, (inputs, kinds) = inputs.layers, with_plain_tensors(inputs)
         described = check_inputs(inputs, gated, heads, structure.grouping)
         accumulations = None
         if self.fuse_wgrad_accumulation and torch.is_grad_enabled():
-            accumulations = tuple([accumulation_for(layer, is_first_microbatch) for layer in inputs.layers])
+            accumulations = tuple([accumulation_for(layer, is_first_microbatch) for layer in as_given])
         if parallel is not None:
             inputs, late_bias = parallel.enter(inputs)
 
@@ -138,8 +142,8 @@ class FP8Module(RecipeHolder, Shardable):
             inputs = Inputs(x, inputs.layers, operand=operand, heads=inputs.heads)
         elif quantized is not None and not quantized._has_dense:
             inputs = Inputs(quantized.dequantize(), inputs.layers, heads=inputs.heads)
-        call = Call(structure, scheme, compute_dtype(x), input_spec, return_input, fp8_grad, sharded, heads)
-        cache = self._cache_for(is_first_microbatch, scheme, sharded)
+        call = Call(structure, scheme, compute_dtype(x), input_spec, return_input, fp8_grad, sharded, heads, kinds)
+        cache = self._cache_for(is_first_microbatch, scheme, sharded, owners)
 
         results = Results(
             *run_block(call, inputs, described, scalings, calibrating, cache, accumulations, self._deferred)
@@ -161,10 +165,10 @@ class FP8Module(RecipeHolder, Shardable):
     def backward_dw(self) -> None:
         """Computes the weight gradients of the oldest backward pass that `delay_wgrad_compute=True` put off."""
         if self._deferred:
-            pending = sum(weight is not None and weight.requires_grad for weight in self._weights())
+            pending = sum(any(getattr(self, name).requires_grad for name in names) for names in self._weight_names())
             for _ in range(min(pending, len(self._deferred))):
                 self._deferred.pop(0)()
 
-    def _weights(self) -> tuple[Tensor | None, ...]:
-        """One parameter of each GEMM's weight."""
-        raise NotImplementedError
+    def _weight_names(self) -> tuple[tuple[str, ...], ...]:
+        """The parameters of each GEMM's weight."""
+        return (("weight",),)

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from te_norms.modules.base import FP8Module
 from te_norms.modules.state_dict import KEY
-from te_norms.quantization.autocast import HIGH_PRECISION, Settings, starts_step
+from te_norms.quantization.autocast import EVALUATIONS, HIGH_PRECISION, Settings, starts_step
 from te_norms.quantization.checkpoint_format import covering, pack
 from te_norms.quantization.cohort import Cohort
 from te_norms.quantization.delayed import ScalingState
 from te_norms.quantization.delayed_ops import group_key, scales_of, start_step, update_now
 from te_norms.quantization.delayed_update import update_all
 from te_norms.quantization.recipes import Recipe, as_recipe
+from te_norms.runtime.checks import check_choice
 from te_norms.runtime.internals import forward_pre_hooks
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -64,12 +65,22 @@ def _add_update_hook(model: nn.Module, settings: Settings) -> None:
         model.register_forward_pre_hook(_UpdateBeforeForward(states, settings))
 
 
-def set_recipe(model: nn.Module, recipe: Recipe | str | None, *, amax_reduction_group: Any = None) -> None:
+def set_recipe(
+    model: nn.Module, recipe: Recipe | str | None, *, amax_reduction_group: Any = None, evaluation: str = "fp8"
+) -> None:
     """Binds `recipe` to every te_norms module in `model`; `None` restores high precision. An enclosing `autocast` wins.
 
     Delayed scales then move as each training forward that follows a backward starts. Any other recipe drops them.
+
+    Args:
+        evaluation: what a module does in eval mode. `"high_precision"` leaves FP8. `"cached"` keeps the FP8 weights
+            while gradients are off, until one changes or `train` or `eval` is called; it cannot see a write to `.data`.
     """
-    settings = HIGH_PRECISION if recipe is None else Settings(as_recipe(recipe), True, False, amax_reduction_group)
+    check_choice("evaluation", evaluation, EVALUATIONS)
+    settings = Settings(
+        None if recipe is None else as_recipe(recipe), recipe is not None, False, amax_reduction_group, evaluation
+    )
+    settings = HIGH_PRECISION if recipe is None and evaluation != "cached" else settings
     modules = fp8_modules(model)
     if recipe is not None and not modules:
         raise ValueError(f"{type(model).__name__} has no te_norms module with a GEMM, so the recipe would do nothing")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from te_norms.modules import parameters
 from te_norms.modules.base import FP8Module, compute_dtype
+from te_norms.modules.block.adapter import Adapter
 from te_norms.modules.block.layer import Layer
 from te_norms.modules.block.plan import Structure
 from te_norms.modules.block.tensors import Inputs
@@ -46,7 +47,7 @@ class _OneLayer(FP8Module):
         self.weight_names = [prefix + "weight" for prefix in parts]
         self.bias_names = [prefix + "bias" for prefix in parts]
         for name, size in zip(self.weight_names, parts.values(), strict=True):
-            parameters.add_parameter(self, name, (size, in_features), where)
+            parameters.add_weight(self, name, (size, in_features), where)
         for name, size in zip(self.bias_names, parts.values(), strict=True):
             parameters.add_bias(self, name, size, bias, where)
 
@@ -76,8 +77,8 @@ class _OneLayer(FP8Module):
             bias = torch.cat([local(getattr(self, name)) for name in self.bias_names]) if self.use_bias else None
         return Layer.joined(weights, None if self.return_bias else bias), bias
 
-    def _weights(self) -> tuple[Tensor | None, ...]:
-        return (max((getattr(self, name) for name in self.weight_names), key=lambda part: part.requires_grad),)
+    def _weight_names(self) -> tuple[tuple[str, ...], ...]:
+        return (tuple(self.weight_names),)
 
     def extra_repr(self) -> str:
         name = "" if self.name is None else f", name={self.name!r}"
@@ -144,6 +145,8 @@ class Linear(_OneLayer):
         is_first_microbatch: bool | None = None,
         fp8_output: bool = False,
         fp8_grad: bool = False,
+        *,
+        _adapters: tuple[Adapter, ...] = (),
     ) -> Any:
         """A `QuantizedTensor` goes into the GEMM as it is.
 
@@ -152,6 +155,8 @@ class Linear(_OneLayer):
         """
         x, quantized = (inp._anchor, inp) if isinstance(inp, QuantizedTensor) else (inp, None)
         layer, bias = self._layer()
+        if _adapters:
+            layer = layer.with_adapters(_adapters, self.out_features, compute_dtype(x))
         out = self._run(
             Inputs(x, (layer,)), is_first_microbatch, quantized=quantized, fp8_output=fp8_output, fp8_grad=fp8_grad
         ).output
@@ -224,6 +229,7 @@ class LayerNormLinear(NormLed, _OneLayer):
         *,
         residual: Tensor | None = None,
         return_residual: bool = False,
+        _adapters: tuple[Adapter, ...] = (),
     ) -> Any:
         """Returns the output; then the bias, the norm's output and `h = inp + residual`, each if it was asked for.
 
@@ -231,6 +237,8 @@ class LayerNormLinear(NormLed, _OneLayer):
         added inside the norm's backward kernel.
         """
         layer, bias = self._layer()
+        if _adapters:
+            layer = layer.with_adapters(_adapters, self.out_features, compute_dtype(inp))
         inputs = self._inputs(inp, (layer,), residual)
         results = self._run(
             inputs, is_first_microbatch, return_input=return_residual, fp8_output=fp8_output, fp8_grad=fp8_grad

@@ -90,9 +90,9 @@ class LayerNormMLP(NormLed):
         where = parameters.factory(device, params_dtype)
         norm = eps, normalization, zero_centered_gamma, return_layernorm_output
         self._add_norm(hidden_size, *norm, where, return_layernorm_output_gathered)
-        parameters.add_parameter(self, "fc1_weight", (fc1_size, hidden_size), where)
+        parameters.add_weight(self, "fc1_weight", (fc1_size, hidden_size), where)
         parameters.add_bias(self, "fc1_bias", fc1_size, bias, where)
-        parameters.add_parameter(self, "fc2_weight", (hidden_size, self.size_per_partition), where)
+        parameters.add_weight(self, "fc2_weight", (hidden_size, self.size_per_partition), where)
         parameters.add_bias(self, "fc2_bias", hidden_size, bias, where)
         self._start(2, fuse_wgrad_accumulation, delay_wgrad_compute)
         self.reset_parameters(parameters.on_meta(self))
@@ -119,8 +119,8 @@ class LayerNormMLP(NormLed):
             )
         )
 
-    def _weights(self) -> tuple[Tensor | None, ...]:
-        return self.fc1_weight, self.fc2_weight
+    def _weight_names(self) -> tuple[tuple[str, ...], ...]:
+        return ("fc1_weight",), ("fc2_weight",)
 
     def forward(
         self,

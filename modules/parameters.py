@@ -1,12 +1,16 @@
 """Creates and initialises parameters under Transformer Engine's names and defaults."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from te_norms.modules.model_init import empty_weight, note_initial_value
+from te_norms.modules.stored_parameters import converted, stored_part
+from te_norms.quantization.weight import FP8Weight
 from te_norms.runtime.checks import check_choice, check_dtype, check_size
 from te_norms.runtime.device import default_device
 from te_norms.runtime.dtensor import is_dtensor
@@ -46,6 +50,11 @@ def add_parameter(module: nn.Module, name: str, shape: Sequence[int], where: dic
     module.register_parameter(name, nn.Parameter(torch.empty(shape, **where)))
 
 
+def add_weight(module: nn.Module, name: str, shape: Sequence[int], where: dict[str, Any]) -> None:
+    """A GEMM's weight, which `quantized_model_init` stores in FP8."""
+    module.register_parameter(name, empty_weight(tuple(shape), **where))
+
+
 def on_meta(module: nn.Module) -> bool:
     return any(parameter.is_meta for parameter in module.parameters(recurse=False))
 
@@ -53,9 +62,10 @@ def on_meta(module: nn.Module) -> bool:
 def materialize(module: nn.Module) -> None:
     """Gives meta parameters memory on the default device. Sharded ones are left to `to_empty`."""
     for name, parameter in list(module.named_parameters(recurse=False)):
-        if parameter.is_meta and type(parameter) is nn.Parameter and default_device().type != "meta":
-            real = nn.Parameter(torch.empty_like(parameter, device=default_device()), parameter.requires_grad)
-            vars(real).update(vars(parameter))
+        if parameter.is_meta and type(parameter) in (nn.Parameter, FP8Weight) and default_device().type != "meta":
+            memory = converted(functools.partial(torch.empty_like, device=default_device()), parameter)
+            real = nn.Parameter(memory, parameter.requires_grad)
+            vars(real).update(vars(parameter) | vars(real))
             module.register_parameter(name, real)
 
 
@@ -133,6 +143,9 @@ def reset_layer(
     if get_rng_state_tracker is not None:
         rng = get_rng_state_tracker().fork(*([] if rng_tracker_name is None else [rng_tracker_name]))
     with torch.no_grad(), rng:
-        (init_method or default_init)(weight)
+        values = weight if stored_part(weight) is None else torch.empty_like(weight)  # which is in high precision
+        (init_method or default_init)(values)
+        if values is not weight:
+            note_initial_value(weight.copy_(values), values)
     if bias is not None:
         nn.init.zeros_(bias)

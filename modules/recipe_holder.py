@@ -8,20 +8,20 @@ import torch
 
 from te_norms.gemm.routes import padding_for
 from te_norms.gemm.stage import operand_specs
-from te_norms.modules.block.weight_cache import WeightCache
+from te_norms.modules.block.weight_cache import Operands, WeightCache
 from te_norms.modules.state_dict import ScalingStateInDict
+from te_norms.modules.stored_parameters import StoredParameters
 from te_norms.quantization.autocast import HIGH_PRECISION, THREAD, Settings, enclosing_settings, is_training, resolve
 from te_norms.quantization.cohort import Purpose, begin_call, leave_cohort
 from te_norms.quantization.delayed import Scaling, ScalingState, TracedScaling, without_history
 from te_norms.quantization.delayed_ops import group_key, read_scales
 from te_norms.quantization.order import NO_CAST, Order
-from te_norms.quantization.outputs import Outputs
 from te_norms.quantization.recall import ForwardMemory
 from te_norms.quantization.scheme import RULES, DelayedRule, Scheme
 from te_norms.quantization.slots import Slot
 from te_norms.quantization.spec import Spec
 from te_norms.runtime.changes import Snapshot
-from te_norms.runtime.device import Capabilities, capabilities
+from te_norms.runtime.device import Capabilities, capabilities, capturing
 from te_norms.runtime.internals import dispatch_mode_count
 from te_norms.runtime.options import at_trace_time, constants
 from te_norms.runtime.slow_paths import warn_once
@@ -74,8 +74,9 @@ def _ready_states_on(device: torch.device, rule_key: str) -> None:
 
 
 @at_trace_time
-def _warn_of_no_cache(where: str) -> None:
-    warn_once(f"is_first_microbatch keeps no FP8 weights under {where}: they are cast again for each microbatch")
+def _warn_of_no_cache(evaluates: bool, where: str) -> None:
+    option, unit = ('evaluation="cached"', "call") if evaluates else ("is_first_microbatch", "microbatch")
+    warn_once(f"{option} keeps no FP8 weights under {where}: they are cast again for each {unit}")
 
 
 def _is_unchanged(module: "weakref.ref[RecipeHolder]", snapshot: Snapshot) -> bool:
@@ -83,7 +84,7 @@ def _is_unchanged(module: "weakref.ref[RecipeHolder]", snapshot: Snapshot) -> bo
     return holder is not None and holder._snapshot() == snapshot
 
 
-class RecipeHolder(ScalingStateInDict):
+class RecipeHolder(ScalingStateInDict, StoredParameters):
     _is_replica = False  # DataParallel sets it on the shallow copies that it runs, each in a thread of its own
     _scale_owner: tuple[Any, ...] = ()  # a module that runs first, and whose delayed scales serve this one too
 
@@ -120,9 +121,13 @@ class RecipeHolder(ScalingStateInDict):
                 return owner
         return self
 
-    def _snapshot(self) -> Snapshot:
-        """Of all that the weights are made from."""
-        return Snapshot((*self.parameters(), *self.buffers()))
+    def _snapshot(self, owners: Any = ()) -> Snapshot:
+        """Of all that the weights are made from: its own, or those of the modules that one block spans."""
+        modules = [
+            module for owner in owners or (self,) for module in (owner.modules() if owner._modules else (owner,))
+        ]
+        held = [tensor for module in modules for tensor in (*module._parameters.values(), *module._buffers.values())]
+        return Snapshot([tensor for tensor in held if tensor is not None])
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         result = super()._apply(*args, **kwargs)
@@ -134,6 +139,11 @@ class RecipeHolder(ScalingStateInDict):
         super()._load_from_state_dict(*args, **kwargs)
         self._weight_cache.clear()
 
+    def train(self, mode: bool = True) -> Any:
+        if self._bound.evaluation == "cached":
+            self._weight_cache.clear()
+        return super().train(mode)
+
     def _bind(self, settings: Settings) -> None:
         rule = settings.recipe._rule if settings.recipe else None
         leave_cohort(self._scaling)
@@ -142,6 +152,7 @@ class RecipeHolder(ScalingStateInDict):
         else:
             self._scaling.use(rule, settings.group, self._device())
         self._bound = settings
+        self._weight_cache.clear()
 
     def _saves_scaling_state(self) -> bool:
         recipe = self._bound.recipe
@@ -149,10 +160,13 @@ class RecipeHolder(ScalingStateInDict):
         return super()._saves_scaling_state() and not only_loaded
 
     def _settings(self) -> Settings:
+        bound = self._bound
+        if bound.evaluation == "high_precision" and not self.training:
+            bound = HIGH_PRECISION
         if not torch.compiler.is_compiling() and THREAD.context.traced is None:
-            return resolve(self._memory, self._bound)
+            return resolve(self._memory, bound)
         settings = enclosing_settings()
-        return self._bound if settings is None else settings
+        return bound if settings is None else settings
 
     def _scheme(self) -> Scheme | None:
         """The scheme that the module would run under now; `None` in high precision."""
@@ -204,16 +218,20 @@ class RecipeHolder(ScalingStateInDict):
         return TracedScaling(scales, state.scale)
 
     def _cache_for(
-        self, is_first_microbatch: bool | None, scheme: Scheme | None, sharded: bool
-    ) -> list[Outputs] | None:
+        self, is_first_microbatch: bool | None, scheme: Scheme | None, sharded: bool, owners: Any = ()
+    ) -> Operands | None:
         """The FP8 weights to reuse, or an empty list to fill with them; `None` if this call keeps none."""
-        if is_first_microbatch is not None and scheme is not None:
+        evaluates = is_first_microbatch is None and self._bound.evaluation == "cached" and not self.training
+        if scheme is not None and (is_first_microbatch is not None or (evaluates and not is_training())):
             if sharded or torch.compiler.is_compiling():
-                _warn_of_no_cache("FSDP" if sharded else "torch.compile")
+                _warn_of_no_cache(evaluates, "FSDP" if sharded else "torch.compile")
             elif dispatch_mode_count():  # a recompute that hit the cache would not repeat its forward's ops
-                _warn_of_no_cache("selective checkpointing or any other dispatch mode")
+                _warn_of_no_cache(evaluates, "selective checkpointing or any other dispatch mode")
+            elif evaluates and capturing(self._device()):  # its replays would never see a new weight
+                _warn_of_no_cache(evaluates, "a CUDA graph")
             elif not self._is_replica:  # which lasts for one call
-                return self._weight_cache.entries(is_first_microbatch, scheme, self._snapshot(), self._device())
+                weights = self._snapshot([owner for layer in owners for owner in layer])
+                return self._weight_cache.entries(bool(is_first_microbatch), scheme, weights, self._device())
         if not torch.compiler.is_compiling() and self._weight_cache.operands:
             self._weight_cache.clear()
         return None

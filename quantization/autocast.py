@@ -28,12 +28,14 @@ class Settings(NamedTuple):
     enabled: bool = False
     calibrating: bool = False
     group: Any = None
+    evaluation: str = "fp8"  # of a bound recipe: what a module does out of training mode
 
     def __deepcopy__(self, _memo: Any) -> "Settings":
         return self  # a process group cannot be copied
 
 
 HIGH_PRECISION = Settings()
+EVALUATIONS = ("fp8", "cached", "high_precision")
 
 
 class _Traced(NamedTuple):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from te_norms.quantization import reference
 from te_norms.quantization.groups import Groups, by_row, sorted_row_count
-from te_norms.quantization.outputs import Outputs, Request, allocate, write_outputs
+from te_norms.quantization.outputs import Matrix, Outputs, Request, allocate, write_outputs
 from te_norms.quantization.spec import Spec
 from te_norms.quantization.stacks import allocate_slabs, allocate_stack, write_matrices, write_slabs
 from te_norms.runtime.device import holds_data, runs_kernels
@@ -55,7 +55,10 @@ def cast_groups(request: Request, groups: Groups, x: Tensor, scale: Tensor | Non
 
 @replayable_op
 def cast_stack(request: Request, parts: tuple[Tensor, ...], count: int, scale: Tensor | None) -> Outputs:
-    """FP8 of `count` matrices, each with scales of its own. `parts` has them one by one, or in a single tensor."""
+    """FP8 of `count` matrices, each with scales of its own. `parts` has them one by one, or in a single tensor.
+
+    Parts in E4M3 count as values, so that a `scale` of 1 only lays their codes out anew.
+    """
     first, cols = parts[0], parts[0].shape[-1]
     rows = first.numel() // cols * len(parts) // count
     out = allocate_stack(request, (count, rows, cols), rows, count, count, first.device)
@@ -66,14 +69,28 @@ def cast_stack(request: Request, parts: tuple[Tensor, ...], count: int, scale: T
     return out
 
 
+def _recast(source: Spec, request: Request, parts: list[Matrix], scale: Tensor | None) -> Outputs:
+    first = parts[0].data
+    out = allocate(request, (sum([part.data.shape[0] for part in parts]), first.shape[1]), first.device)
+    if runs_kernels(first):
+        _kernels().recast(source, request, parts, out, scale)
+    elif holds_data(first):
+        values = [reference.dequantize(*part, source.block) for part in parts]
+        write_outputs(torch.cat(values) if values[1:] else values[0], request, out, scale, None)
+    return out
+
+
 @replayable_op
 def recast(source: Spec, request: Request, data: Tensor, scale_inv: Tensor) -> Outputs:
     """The values of an FP8 matrix, as `request` asks for them."""
-    out = allocate(request, data.shape, data.device)
     if holds_data(data) and source.swizzled:
         scale_inv = from_torch(scale_inv.shape, scale_inv.dtype, reference.unswizzle, scale_inv)
-    if runs_kernels(data):
-        _kernels().recast(source, request, data, scale_inv, out)
-    elif holds_data(data):
-        write_outputs(reference.dequantize(data, scale_inv, source.block), request, out, None, None)
-    return out
+    return _recast(source, request, [Matrix(data, scale_inv)], None)
+
+
+@replayable_op
+def recast_joined(
+    source: Spec, request: Request, data: tuple[Tensor, ...], scale_inv: tuple[Tensor, ...], scale: Tensor | None
+) -> Outputs:
+    """`recast` for matrices of one width, each below the one before. A given whole-tensor `scale` is used as it is."""
+    return _recast(source, request, list(map(Matrix, data, scale_inv)), scale)

@@ -1,6 +1,7 @@
 """Tile kernels that only change a tensor's format."""
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from te_norms.quantization.codec import INTERPRETED, decode, power_of_two, widen
 from te_norms.quantization.formats import ENCODINGS
-from te_norms.quantization.outputs import Outputs, Request
+from te_norms.quantization.outputs import Matrix, Outputs, Request
 from te_norms.quantization.sink import Sink
 from te_norms.quantization.spec import TENSOR, Spec
 from te_norms.quantization.store import padded, program_index, scale_is_set, store_tiles
@@ -72,12 +73,13 @@ def cast_kernel(jobs: tl.tuple, rows: tl.tuple, FORMAT: tl.constexpr, TILE: tl.c
         index -= tiles
 
 
-@triton.jit(do_not_specialize=["scale_strides", "rows"])
+@triton.jit(do_not_specialize=["scale_strides", "ends", "rows"])
 def recast_kernel(
-    data: tl.tensor,
-    stride: tl.tensor,
-    scale_inv: tl.tensor,
+    data: tl.tuple,
+    strides: tl.tuple,
+    scale_inv: tl.tuple,
     scale_strides: tl.tuple,
+    ends: tl.tuple,
     rows: tl.tensor,
     cols: tl.tensor,
     sink: tl.tuple,
@@ -87,15 +89,25 @@ def recast_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
 ) -> None:
+    """The tuples have an entry for each matrix, and two in `scale_strides`. Each takes the rows up to its end."""
     first_row, first_col, row, col = locate_tile(cols, FORMAT, TILE)
     mask = (row < rows)[:, None] & (col < cols)[None, :]
-    values = decode(tl.load(data + row[:, None] * stride + col[None, :], mask, other=0), ENCODING)
-    # One load for each run of 32 columns, the narrowest block.
+    # One scale for each run of 32 columns, the narrowest block.
     run = first_col + tl.arange(0, TILE.cols // 32) * 32
-    down = row * 0 if BLOCK_ROWS == 0 else row // BLOCK_ROWS
-    across = run * 0 if BLOCK_COLS == 0 else run // BLOCK_COLS
-    offset = down[:, None] * scale_strides[0] + across.to(tl.int64)[None, :] * scale_strides[1]
-    factor = tl.load(scale_inv + offset, (row < rows)[:, None] & (run < cols)[None, :], other=0)
+    across = (run * 0 if BLOCK_COLS == 0 else run // BLOCK_COLS).to(tl.int64)
+    codes = tl.zeros((TILE.rows, TILE.cols), tl.uint8)
+    factor = tl.zeros((TILE.rows, TILE.cols // 32), scale_inv[0].dtype.element_ty)
+    for i in tl.static_range(len(data)):
+        own = row if i == 0 else row - ends[(i + len(data) - 1) % len(data)]
+        inside = ((own >= 0) & (row < ends[i]))[:, None]
+        offset = own[:, None] * strides[i] + col[None, :]
+        if FORMAT.interleave > 1:
+            offset = tl.max_contiguous(offset, (1, 8))  # the store's layout has as many in a thread
+        codes = tl.load(data[i] + offset, inside & (col < cols)[None, :], other=codes)
+        down = own * 0 if BLOCK_ROWS == 0 else own // BLOCK_ROWS
+        scales = scale_inv[i] + down[:, None] * scale_strides[2 * i] + across[None, :] * scale_strides[2 * i + 1]
+        factor = tl.load(scales, inside & (run < cols)[None, :], other=factor)
+    values = decode(codes, ENCODING)
     if factor.dtype == tl.uint8:
         factor = tl.where(factor == 255, float("nan"), power_of_two(factor.to(tl.int32)))
     values = tl.reshape(tl.reshape(values, (TILE.rows, TILE.cols // 32, 32)) * factor[:, :, None], values.shape)
@@ -121,9 +133,9 @@ def _cast_plan(request: Request, has_scale: bool, record: bool, device: Capabili
 
 
 @plan_cache
-def _recast_plan(source: Spec, request: Request, device: Capabilities) -> TilePlan:
+def _recast_plan(source: Spec, request: Request, has_scale: bool, device: Capabilities) -> TilePlan:
     options = (ENCODINGS[source.dtype], *source.block)
-    return TilePlan.of(recast_kernel, "cast", options, device, (request, False, False))
+    return TilePlan.of(recast_kernel, "cast", options, device, (request, has_scale, False))
 
 
 def cast(
@@ -138,8 +150,11 @@ def cast(
     submit("casts", launch, (job, rows, out))
 
 
-def recast(source: Spec, request: Request, data: Tensor, scale_inv: Tensor, out: Outputs) -> None:
-    scale_strides = (0, 0) if source.block == TENSOR else scale_inv.stride()
-    inputs = (*strided_rows(data.view(torch.uint8)), scale_inv, scale_strides)
-    rows, cols = data.shape
-    _recast_plan(source, request, capabilities(data.device)).run(inputs, rows, cols, out, None, None, data.device)
+def recast(source: Spec, request: Request, parts: list[Matrix], out: Outputs, scale: Tensor | None) -> None:
+    device, cols = parts[0].data.device, parts[0].data.shape[1]
+    data, strides = zip(*[strided_rows(part.data.view(torch.uint8)) for part in parts], strict=True)
+    scales = tuple([part.scale_inv for part in parts])
+    scale_strides = sum([(0, 0) if source.block == TENSOR else each.stride() for each in scales], ())
+    ends = tuple(itertools.accumulate([part.data.shape[0] for part in parts]))
+    plan = _recast_plan(source, request, scale is not None, capabilities(device))
+    plan.run((data, strides, scales, scale_strides, ends), ends[-1], cols, out, scale, None, device)

@@ -3,11 +3,15 @@
 import triton
 import triton.language as tl
 
+from te_norms.quantization.formats import E4M3, ENCODINGS
+from te_norms.runtime.compiler import Record
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INFINITY_BITS = tl.constexpr(0x7F800000)
 MANTISSA = tl.constexpr(0x7FFFFF)
 SMALLEST_E8M0 = tl.constexpr(0x400000)  # 2^-127, a subnormal
 FLOAT32_MAX = tl.constexpr(3.4028234663852886e38)
+_STORED = tl.constexpr(Record(ENCODINGS[E4M3]))
 
 
 @triton.jit
@@ -23,7 +27,10 @@ def magnitude_bits(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def widen(values: tl.tensor) -> tl.tensor:
-    if not INTERPRETED and values.dtype == tl.bfloat16 and values.numel > 1 and tl.target_info.is_cuda():
+    """Bytes are the codes of a weight that is stored in FP8."""
+    if values.dtype == tl.uint8:
+        wide = decode(values, _STORED)
+    elif not INTERPRETED and values.dtype == tl.bfloat16 and values.numel > 1 and tl.target_info.is_cuda():
         # One instruction for each value. And where the compiler sees a plain cast, it transposes the input and
         # computes everything again in the second layout.
         ptx: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"

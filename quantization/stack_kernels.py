@@ -117,7 +117,7 @@ def cast_groups(
 
 def cast_stack(request: Request, parts: tuple[Tensor, ...], rows: int, out: Outputs, scale: Tensor | None) -> None:
     device, cols, offsets = parts[0].device, parts[0].shape[-1], None
-    parts = tuple(map(aligned, parts))
+    parts = tuple([aligned(part.view(torch.uint8) if part.dtype.itemsize == 1 else part) for part in parts])
     if len(parts) > 1:
         offsets = empty((len(parts),), torch.int64, device)
         for first in range(0, len(parts), _ADDRESSES_PER_LAUNCH):

@@ -27,6 +27,7 @@ from te_norms.modules.experts.mlp import Experts
 from te_norms.modules.head.function import linear_cross_entropy
 from te_norms.modules.linear import LayerNormLinear, Linear
 from te_norms.modules.mlp import LayerNormMLP
+from te_norms.modules.model_init import fp8_model_init, quantized_model_init
 from te_norms.modules.norm import LayerNorm, RMSNorm
 from te_norms.modules.poly_norm import PolyNorm
 from te_norms.modules.tools.comparison import compare
@@ -34,12 +35,12 @@ from te_norms.modules.tools.graphs import make_graphed_callables
 from te_norms.modules.tools.lora_dispatch import accept_lora_targets
 from te_norms.modules.tools.monitoring import monitor
 from te_norms.modules.tools.recompute import checkpoint
+from te_norms.modules.tools.stored_weights import quantize_weights
 from te_norms.norms.functional import layer_norm, rms_norm
 from te_norms.norms.inplace import fused_add_rms_norm_
 from te_norms.norms.poly.functional import poly_norm
 from te_norms.quantization.autocast import autocast, fp8_autocast
 from te_norms.quantization.formats import DType
-from te_norms.quantization.model_init import fp8_model_init, quantized_model_init
 from te_norms.quantization.quantizers import (
     Float8BlockQuantizer,
     Float8CurrentScalingQuantizer,
@@ -122,6 +123,7 @@ __all__ = [
     "ops",
     "poly_norm",
     "prepare_for_saving",
+    "quantize_weights",
     "quantized_model_init",
     "recipe",
     "register_class",

@@ -103,6 +103,8 @@ def _check_parameters(saved: Saved, device: torch.device) -> None:
         surplus = sum([part.shape[0] for part in layer.weight_parts]) - layer.weight_shape[0]
         for part in layer.weight_parts:
             check_saved("a weight", part, (part.shape[0] - surplus, *layer.weight_shape[1:]), device)
+        for codes, _ in layer.stored:
+            check_saved("a weight", codes, codes.shape, device)
         check_saved("a bias", layer.bias, layer.weight_shape[:1], device)
     if saved.source is not None:
         check_saved("the input", saved.source.x, saved.input_shape, device)

@@ -49,7 +49,9 @@ def _first_input(plan: Plan, inputs: Inputs, rows: Rows, slot: Slot) -> tuple[Ou
     if norm is None:
         if gathers is not None:
             return column.gather_operand(gathers, request, x, slot), None, Source(x)
-        return inputs.operand or rows.prepare(request, x, slot), None, Source(x)
+        if inputs.operand is None:
+            return rows.prepare(request, x, slot), None, Source(x)
+        return inputs.operand._replace(dense=x.to(request.dtype) if request.dense else None), None, Source(x)
 
     tensors = sum_dtype_of(x, inputs.residual), x, inputs.residual, inputs.norm_weight, inputs.norm_bias
     if gathers is None:

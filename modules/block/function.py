@@ -7,7 +7,7 @@ from torch import Tensor
 
 from te_norms.modules.block.backward import backward_pass
 from te_norms.modules.block.forward import forward_pass
-from te_norms.modules.block.layer import Delivery, Layer
+from te_norms.modules.block.layer import Delivery
 from te_norms.modules.block.partial import demanded
 from te_norms.modules.block.plan import Plan, plan_block
 from te_norms.modules.block.tensors import Inputs, Results, Saved
@@ -78,7 +78,9 @@ def _with_deferred_weights(ctx: Any, wanted: Inputs) -> Inputs:
     else:
         weights = [layer.weight for layer in Inputs.from_flat(ctx.context.plan.gradient_dtypes).layers]
         ctx.queued_early = [not layer.weight for layer in wanted.layers]
-    return wanted._replace(layers=tuple(map(Layer, weights, [layer.bias for layer in wanted.layers])))
+    return wanted._replace(
+        layers=tuple(each._replace(weight=at) for each, at in zip(wanted.layers, weights, strict=True))
+    )
 
 
 def _plan_for_this_pass(ctx: Any) -> Plan:

@@ -16,9 +16,14 @@ from te_norms.runtime.ops import graph_entry
 from te_norms.runtime.steps import from_torch
 
 
-def _joined_kind(parts: Sequence[Tensor]) -> tuple[tuple[int, int], torch.dtype]:
+def _joined_kind(parts: Sequence[Tensor]) -> tuple[tuple[int, ...], torch.dtype]:
     dtype = functools.reduce(torch.promote_types, [part.dtype for part in parts])
-    return (sum([part.shape[0] for part in parts]), parts[0].shape[1]), dtype
+    return (sum([part.shape[0] for part in parts]), *parts[0].shape[1:]), dtype
+
+
+def _without_values(parts: Sequence[Tensor]) -> Tensor:
+    shape, dtype = _joined_kind(parts)
+    return torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=parts[0].device)
 
 
 class _Join(torch.autograd.Function):
@@ -26,8 +31,7 @@ class _Join(torch.autograd.Function):
     def forward(ctx: Any, *parts: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.sizes = [part.shape[0] for part in parts]
-        shape, dtype = _joined_kind(parts)
-        return torch.empty_strided(shape, (0, 0), dtype=dtype, device=parts[0].device)
+        return _without_values(parts)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -39,9 +43,11 @@ def stand_in_for(parts: tuple[Tensor, ...]) -> Tensor:
     """A tensor that has the joined weight's shape and takes its gradient, but holds no values."""
     first = parts[0]
     check_float_tensor("a part of the weight", first)
-    for part in parts:
+    for part in parts if parts[1:] else ():
         check_companion("a part of the weight", part, (*part.shape[:1], first.shape[-1]), first)
-    return _Join.apply(*parts)
+    if torch.is_grad_enabled() and any([part.requires_grad for part in parts]):
+        return _Join.apply(*parts)
+    return _without_values(parts)
 
 
 def prepare_parts(request: Request, parts: Sequence[Tensor], slot: Slot) -> Outputs:

@@ -4,11 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from te_norms.gemm import grouped_stage, stage
 from te_norms.gemm.grouped_stage import Grouping
+from te_norms.gemm.matmul import Factors
 from te_norms.gemm.stage import LinearPlan
+from te_norms.modules.block import adapter, stored
+from te_norms.modules.block.adapter import Adapter, joined_adapters
 from te_norms.modules.block.joining import prepare_parts, stand_in_for
 from te_norms.modules.parallel import column
 from te_norms.modules.parallel.collectives import pair_halves
@@ -17,7 +21,10 @@ from te_norms.quantization.cast import cast
 from te_norms.quantization.groups import Groups
 from te_norms.quantization.outputs import Matrix, Outputs, Request
 from te_norms.quantization.slots import Slot
+from te_norms.quantization.spec import Spec
+from te_norms.runtime.checks import check_companion
 from te_norms.runtime.shapes import reshaped
+from te_norms.runtime.steps import from_torch
 
 _Upstream = TypeVar("_Upstream")
 # Takes the GEMM of a weight's gradient and its two operands, and returns what autograd should get.
@@ -29,17 +36,41 @@ class Layer(NamedTuple):
 
     weight: Any = None
     bias: Any = None
+    down: Any = None  # the factors of its adapter
+    up: Any = None
     operand: Outputs | None = None  # the weight as its GEMMs read it, if that is ready
     parts: tuple[Tensor, ...] = ()  # the parameters that the weight was made from
+    stored: tuple[Matrix, ...] = ()  # in their place, if they are in FP8: the codes and the scales of each
 
     @classmethod
     def joined(cls, weights: tuple[Tensor, ...], bias: Tensor | None) -> "Layer":
         """The layer whose weight is `weights`, one above the other."""
-        return cls(weights[0], bias) if len(weights) == 1 else cls(stand_in_for(weights), bias, None, weights)
+        if len(weights) == 1:
+            return cls(weights[0], bias)
+        return cls(stand_in_for(weights), bias, None, None, None, weights)
 
     def sources(self) -> tuple[Tensor, ...]:
         """What holds the weight's values."""
+        if self.stored:
+            return tuple([part.data for part in self.stored])
         return self.parts if len(self.parts) > 1 else (self.weight,)
+
+    def with_tensors(self, weight: Any, bias: Any) -> "Layer":
+        """Not `_replace`: in torch 2.11 Dynamo cannot pass its result to a `graph_entry`."""
+        return Layer(weight, bias, self.down, self.up, self.operand, self.parts, self.stored)
+
+    def with_adapters(self, adapters: tuple[Adapter, ...], outputs: int, dtype: torch.dtype) -> "Layer":
+        if not adapters:
+            return self
+        down, up = joined_adapters(adapters, outputs, dtype)
+        return Layer(self.weight, self.bias, down, up, self.operand, self.parts, self.stored)
+
+
+def check_adapter(layer: Layer, stack: tuple[int, ...], outputs: int, inputs: int, x: Tensor) -> None:
+    if layer.down is not None:
+        rank = layer.down.shape[-2]
+        check_companion("the adapter's first factor", layer.down, (*stack, rank, inputs), x)
+        check_companion("the adapter's second factor", layer.up, (*stack, outputs, rank), x)
 
 
 class LayerPlan(NamedTuple):
@@ -48,6 +79,14 @@ class LayerPlan(NamedTuple):
     saves_parts: bool = False  # in place of a weight that is a copy of them
     sharding: Sharding | None = None  # only if the layer is column-parallel
     grouping: Grouping | None = None  # only if it has a weight for each of several experts
+    stored: Spec | None = None  # only if its weight is stored in FP8
+
+
+class SavedAdapter(NamedTuple):
+    down: Any = None
+    up: Any = None
+    input: Any = None  # the layer's, in high precision; None if its producer rebuilds it
+    inner: Any = None  # `input @ down.T`
 
 
 class SavedLayer(NamedTuple):
@@ -60,6 +99,8 @@ class SavedLayer(NamedTuple):
     weight_parts: tuple[Tensor, ...] = ()  # what it is then cast from
     weight_scale: Tensor | None = None
     bias: Tensor | None = None
+    stored: tuple[Matrix, ...] = ()  # in place of those parts
+    adapter: SavedAdapter | None = None
 
 
 class Rows(NamedTuple):
@@ -75,33 +116,53 @@ class Rows(NamedTuple):
         return grouped_stage.prepare(request, self.groups, tensor, slot)
 
 
-def _cast_weight(plan: LayerPlan, request: Request, parts: tuple[Tensor, ...], slot: Slot) -> Outputs:
-    if plan.grouping is None or request.spec is None:
+def _cast_weight(plan: LayerPlan, request: Request, parts: tuple[Any, ...], slot: Slot) -> Outputs:
+    """`parts` are tensors, or the `Matrix` of each if the weight is stored in FP8."""
+    grouping = plan.grouping
+    if plan.stored is not None and grouping is None:
+        return stored.matrix_operand(plan.stored, request, parts)
+    if plan.stored is not None and grouping is not None:
+        cast_each = functools.partial(stored.stack_operand, plan.stored, parts, grouping.experts)
+        return grouped_stage.weights_from(grouping, request, cast_each)
+    if grouping is None or request.spec is None:
         return prepare_parts(request, parts, slot)
-    return grouped_stage.cast_weights(plan.grouping, request, parts, slot.scale)
+    return grouped_stage.cast_weights(grouping, request, parts, slot.scale)
 
 
 def weight_operand(plan: LayerPlan, request: Request, layer: Layer, slot: Slot) -> Outputs:
     """A delayed scale would span all experts, so each of their weights is measured instead."""
-    return _cast_weight(plan, request, layer.sources(), slot if plan.grouping is None else Slot())
+    return _cast_weight(plan, request, layer.stored or layer.sources(), slot if plan.grouping is None else Slot())
 
 
 def with_operand(plan: LayerPlan, layer: Layer, slot: Slot) -> Layer:
     return layer if layer.operand else layer._replace(operand=weight_operand(plan, plan.gemms.weight, layer, slot))
 
 
-def _forward_product(plan: LayerPlan, rows: Rows, shape: Any, x: Outputs, weight: Outputs, bias: Any) -> Tensor:
-    if plan.grouping is None or rows.groups is None:
-        return stage.forward_product(plan.gemms, x, weight, bias, rows.size, *shape)
-    sizes = rows.size, *plan.grouping.sizes(shape)
-    return grouped_stage.forward_product(plan.gemms, plan.grouping, rows.groups, x, weight, bias, *sizes)
+def _plus_grouped(product: Tensor, groups: Groups, factors: Factors) -> Tensor:
+    if not factors:
+        return product
+    added = adapter.times(groups, factors[0], factors[1], True)
+    return from_torch(product.shape, product.dtype, Tensor.add_, product, added)
 
 
-def _input_product(plan: LayerPlan, rows: Rows, shape: Any, gradient: Outputs, weight: Matrix) -> Tensor:
+def _forward_product(
+    plan: LayerPlan, rows: Rows, shape: Any, x: Outputs, weight: Outputs, bias: Any, factors: Factors = ()
+) -> Tensor:
     if plan.grouping is None or rows.groups is None:
-        return stage.input_gradient(plan.gemms, gradient, weight, rows.size, *shape)
+        return stage.forward_product(plan.gemms, x, weight, bias, rows.size, *shape, factors=factors)
     sizes = rows.size, *plan.grouping.sizes(shape)
-    return grouped_stage.input_gradient(plan.gemms, plan.grouping, rows.groups, gradient, weight, *sizes)
+    out = grouped_stage.forward_product(plan.gemms, plan.grouping, rows.groups, x, weight, bias, *sizes)
+    return _plus_grouped(out, rows.groups, factors)
+
+
+def _input_product(
+    plan: LayerPlan, rows: Rows, shape: Any, gradient: Outputs, weight: Matrix, factors: Factors
+) -> Tensor:
+    if plan.grouping is None or rows.groups is None:
+        return stage.input_gradient(plan.gemms, gradient, weight, rows.size, *shape, factors=factors)
+    sizes = rows.size, *plan.grouping.sizes(shape)
+    dx = grouped_stage.input_gradient(plan.gemms, plan.grouping, rows.groups, gradient, weight, *sizes)
+    return _plus_grouped(dx, rows.groups, factors)
 
 
 def _weight_product(plan: LayerPlan, rows: Rows, shape: Any, gradient: Matrix, x: Matrix) -> Tensor:
@@ -130,11 +191,25 @@ def layer_forward(
         gemms.for_backward(weight) if gemms.needs.input and gemms.weight_rebuild is None else None,
     )
     if plan.runs_again or gemms.weight_rebuild is not None:
-        parts = layer.parts if plan.saves_parts and layer.parts else layer.sources()
-        saved = saved._replace(
-            weight_parts=parts, weight_scale=weight.scale, bias=layer.bias if plan.runs_again else None
-        )
-    return _as_requested(request, _forward_product(plan, rows, saved.weight_shape, x, weight, layer.bias)), saved
+        parts = () if layer.stored else layer.parts if plan.saves_parts and layer.parts else layer.sources()
+        bias = layer.bias if plan.runs_again else None
+        saved = saved._replace(weight_parts=parts, weight_scale=weight.scale, bias=bias, stored=layer.stored)
+    factors: Factors = ()
+    if layer.down is not None:
+        factors = adapter.times(rows.groups, x.dense, layer.down, True), layer.up
+        saved = saved._replace(adapter=_saved_adapter(gemms, layer, x.dense, factors[0]))
+    product = _forward_product(plan, rows, saved.weight_shape, x, weight, layer.bias, factors)
+    return _as_requested(request, product), saved
+
+
+def _saved_adapter(gemms: LinearPlan, layer: Layer, x: Tensor, inner: Tensor) -> SavedAdapter:
+    needs, is_rebuilt = gemms.needs, gemms.input_rebuild is not None and gemms.input_rebuild.dense
+    return SavedAdapter(
+        layer.down if needs.input else None,
+        layer.up if needs.input or needs.down else None,
+        x if needs.down and not is_rebuilt else None,
+        inner if needs.up else None,
+    )
 
 
 def with_paired_weight(plan: LayerPlan, saved: SavedLayer) -> SavedLayer:
@@ -145,7 +220,7 @@ def with_paired_weight(plan: LayerPlan, saved: SavedLayer) -> SavedLayer:
 
 
 def _cast_weight_again(plan: LayerPlan, saved: SavedLayer, request: Request) -> Outputs:
-    return _cast_weight(plan, request, saved.weight_parts, Slot(saved.weight_scale))
+    return _cast_weight(plan, request, saved.stored or saved.weight_parts, Slot(saved.weight_scale))
 
 
 def layer_forward_again(plan: LayerPlan, saved: SavedLayer, x: Outputs, rows: Rows) -> Tensor:
@@ -155,16 +230,14 @@ def layer_forward_again(plan: LayerPlan, saved: SavedLayer, x: Outputs, rows: Ro
 
 
 def _input_gradient(
-    plan: LayerPlan, saved: SavedLayer, gradient: Outputs, rows: Rows, input_shape: Any, request: Request
-) -> Outputs | None:
+    plan: LayerPlan, saved: SavedLayer, gradient: Outputs, rows: Rows, inner: Tensor | None, input_shape: Any
+) -> Tensor:
+    """`inner` is the gradient of the adapter's first product."""
     gemms = plan.gemms
-    if not gemms.needs.input:
-        return None
     weight = saved.weight or gemms.for_backward(_cast_weight_again(plan, saved, gemms.weight_rebuild))  # type: ignore[arg-type]
-    dx = _input_product(plan, rows, saved.weight_shape, gradient, weight)
-    if plan.sharding is not None:
-        dx = column.reduce_input_gradient(plan.sharding, dx, input_shape)
-    return _as_requested(request, dx)
+    factors = () if inner is None or saved.adapter is None else (inner, saved.adapter.down.mT)
+    dx = _input_product(plan, rows, saved.weight_shape, gradient, weight, factors)
+    return dx if plan.sharding is None else column.reduce_input_gradient(plan.sharding, dx, input_shape)
 
 
 def layer_backward(
@@ -182,10 +255,22 @@ def layer_backward(
     `producer_backward` gets the input's gradient as `request` asks for it. It returns its own gradients, and the input
     as `input_rebuild` asks for it: the producer's backward reads its source anyway, so forward need not save that copy.
     """
-    upstream, rebuilt = producer_backward(_input_gradient(plan, saved, gradient, rows, input_shape, request))
-    dweight = None
-    if plan.gemms.needs.weight is not None:
+    needs, low_rank = plan.gemms.needs, saved.adapter
+    dinner = dweight = ddown = dup = None
+    if low_rank is not None and (needs.input or needs.down):
+        dinner = adapter.times(rows.groups, gradient.dense, low_rank.up, False)
+    if low_rank is not None and needs.up:
+        dup = adapter.summed_over_rows(rows.groups, gradient.dense, low_rank.inner)
+    upstream, rebuilt = producer_backward(
+        _as_requested(request, _input_gradient(plan, saved, gradient, rows, dinner, input_shape))
+        if needs.input
+        else None
+    )
+    if low_rank is not None and dinner is not None and needs.down:
+        x = rebuilt.dense if low_rank.input is None else low_rank.input  # type: ignore[union-attr]
+        ddown = adapter.summed_over_rows(rows.groups, dinner, x)
+    if needs.weight is not None:
         left, right = gradient.for_backward(), saved.input or plan.gemms.for_backward(rebuilt)  # type: ignore[arg-type]
         multiply = functools.partial(_weight_product, plan, rows, saved.weight_shape, left, right)
         dweight = multiply() if deliver is None else deliver(multiply, (left.data, right.data))
-    return upstream, Layer(dweight, gradient.column_sums)
+    return upstream, Layer(dweight, gradient.column_sums, ddown, dup)

@@ -11,6 +11,10 @@ from te_norms.runtime.internals import backward_keeps_graph, current_node, is_de
 from te_norms.runtime.ops import effect
 
 
+def _if_demanded(dtype: Any, node: Any) -> Any:
+    return dtype if is_demanded(node) else None
+
+
 def demanded(node: Any, dtypes: tuple[torch.dtype | None, ...]) -> Inputs:
     """Of the gradients with these flat `dtypes`, the dtypes of those that this pass through `node` needs.
 
@@ -19,7 +23,7 @@ def demanded(node: Any, dtypes: tuple[torch.dtype | None, ...]) -> Inputs:
     edges, wanted = (each for each, _ in node.next_functions if each is not None), Inputs.from_flat(dtypes)
     nodes = Inputs.from_flat([dtype and next(edges) for dtype in dtypes])
     layers = [
-        each if is_demanded(layer.weight) else Layer(None, each.bias if is_demanded(layer.bias) else None)
+        each if is_demanded(layer.weight) else Layer(None, *map(_if_demanded, each[1:4], layer[1:4]))
         for layer, each in zip(nodes.layers, wanted.layers, strict=True)
     ]
     upstream = any(map(is_demanded, (nodes.x, nodes.residual, nodes.norm_weight, nodes.norm_bias)))

@@ -9,8 +9,9 @@ import torch
 
 from te_norms.activations.types import Activation
 from te_norms.gemm.grouped_stage import Grouping, in_slabs
-from te_norms.gemm.stage import Needs, plan_linear, rounding_request
+from te_norms.gemm.stage import LinearPlan, Needs, plan_linear, rounding_request, with_adapter
 from te_norms.modules.block.layer import LayerPlan
+from te_norms.modules.block.stored import warn_unless_exact
 from te_norms.modules.block.tensors import NO_HEADS, NO_ROUTING, Inputs
 from te_norms.modules.parallel.sharding import Sharding
 from te_norms.norms.types import GradientDtypes, NormOptions
@@ -40,6 +41,14 @@ class Structure(NamedTuple):
     grouping: Grouping | None = None  # only if the layers are those of experts; there is then no norm
 
 
+class LayerKind(NamedTuple):
+    stored: Spec | None = None  # of a weight that is stored in FP8
+    adapted: bool = False
+
+
+_PLAIN = LayerKind()
+
+
 class Call(NamedTuple):
     """The options of one call of a block."""
 
@@ -51,6 +60,7 @@ class Call(NamedTuple):
     fp8_grad: bool
     holds_no_weights: bool  # no copy of a weight may outlive the forward, so backward casts it again
     heads: Heads | None = None  # splits a lone layer's result, for attention
+    kinds: tuple[LayerKind, ...] = ()  # one for each layer, unless all are plain
 
 
 @dataclasses.dataclass(frozen=True, eq=False)  # compared by identity, which makes it a quick key
@@ -67,6 +77,15 @@ class Plan:
     gathers: Sharding | None  # the first layer takes the tokens of all these ranks
     gradient_dtypes: tuple[torch.dtype | None, ...]
     for_gradients: Callable[..., "Plan"]  # this plan with fewer of those, whose backward reads what this one saved
+
+
+def _of_kind(gemms: LinearPlan, kind: LayerKind, rebuild_input: bool, grouping: Grouping | None) -> LinearPlan:
+    if kind.stored is not None:
+        transposed = grouping is not None and grouping.transposed
+        warn_unless_exact(kind.stored, gemms.weight._replace(rowwise=not transposed))
+        if gemms.weight_rebuild is not None and gemms.dgrad is None:  # the forward's FP8 is all that there is
+            gemms = gemms._replace(weight_rebuild=Request(gemms.dtype, True))
+    return with_adapter(gemms, rebuild_input) if kind.adapted else gemms
 
 
 @functools.lru_cache(maxsize=4096)
@@ -88,22 +107,25 @@ def plan_block(
     )
     delayed = scheme is not None and scheme.delayed
     fused_dtype = torch.float32 if delayed else dtype  # Transformer Engine does not round before a delayed cast
-    rebuild_weight = call.holds_no_weights and not caches_weights
+    kinds = call.kinds or (_PLAIN,) * len(wanted.layers)
+    rebuilds = [kind.stored is not None or (call.holds_no_weights and not caches_weights) for kind in kinds]
     sharding = structure.sharding
     gathers = sharding if sharding is not None and sharding.sequence_dim is not None else None
+    rebuild_input = bool(structure.norm or gathers or (structure.save_original_input and not call.input_spec))
 
     first = plan_linear(
         scheme,
         device,
         dtype,
-        Needs(any((wanted.x, wanted.residual, wanted.norm_weight, wanted.norm_bias)), *wanted.layers[0][:2]),
+        Needs(any((wanted.x, wanted.residual, wanted.norm_weight, wanted.norm_bias)), *wanted.layers[0][:4]),
         unset[0],
         input_dtype=torch.float32 if not structure.norm else dtype if structure.return_norm_output else fused_dtype,
         gradient_dtype=dtype if structure.activation or call.heads else torch.float32,
-        rebuild_input=bool(structure.norm or gathers or (structure.save_original_input and not call.input_spec)),
-        rebuild_weight=rebuild_weight,
+        rebuild_input=rebuild_input,
+        rebuild_weight=rebuilds[0],
         input_spec=call.input_spec,
     )
+    first = _of_kind(first, kinds[0], rebuild_input, structure.grouping)
     if structure.return_norm_output:
         first = first._replace(input=first.input._replace(dense=True))
     same_scales_again = structure.recompute_hidden and delayed
@@ -116,14 +138,15 @@ def plan_block(
     factor_gradient = (wanted.routing or NO_ROUTING).factors is not None
     needs_hidden = bool(call.heads and call.heads.norm and (any(first.needs) or any(head_gradients)))
     if structure.activation is not None:
-        needs = Needs(any(first.needs) or factor_gradient, *wanted.layers[1][:2])
-        second = plan_linear(scheme, device, dtype, needs, unset[1], fused_dtype, torch.float32, True, rebuild_weight)
-        others, needs_hidden = [LayerPlan(second)], needs.input or needs.weight is not None
+        needs = Needs(any(first.needs) or factor_gradient, *wanted.layers[1][:4])
+        second = plan_linear(scheme, device, dtype, needs, unset[1], fused_dtype, torch.float32, True, rebuilds[1])
+        others = [LayerPlan(_of_kind(second, kinds[1], True, structure.grouping), stored=kinds[1].stored)]
+        needs_hidden = any((needs.input, needs.weight, needs.down))
     runs_again = needs_hidden and structure.recompute_hidden
     hidden_in_fp8 = needs_hidden and structure.save_hidden_in_fp8 and scheme is not None
 
     gradient_spec = first.gradient.spec if call.fp8_grad else None
-    layers = LayerPlan(first, runs_again, call.holds_no_weights, sharding), *others
+    layers = LayerPlan(first, runs_again, call.holds_no_weights, sharding, stored=kinds[0].stored), *others
     if structure.grouping is not None:
         layers = tuple(each._replace(gemms=in_slabs(each.gemms), grouping=structure.grouping) for each in layers)
     return Plan(

@@ -10,10 +10,11 @@ from te_norms.modules.block.function import Block, Context, apply_to_plain_tenso
 from te_norms.modules.block.layer import weight_operand
 from te_norms.modules.block.plan import Call, Plan, plan_block
 from te_norms.modules.block.tensors import Inputs
+from te_norms.modules.block.weight_cache import Operands
 from te_norms.modules.block.weight_gradients import Accumulation, deliveries_for, with_main_grad_dtypes
 from te_norms.quantization.cast import cast
 from te_norms.quantization.delayed import EagerScaling, Scaling, Slots
-from te_norms.quantization.outputs import Outputs, Request
+from te_norms.quantization.outputs import Request
 from te_norms.quantization.recall import may_see_backward
 from te_norms.quantization.reference import STEP_WITHOUT_GRADIENT
 from te_norms.quantization.slots import GemmSlots, Slot
@@ -57,12 +58,14 @@ def _with_both_directions(plan: Plan, inputs: Inputs) -> Inputs:
     return inputs._replace(operand=operand._replace(data_t=data_t))
 
 
-def _with_cached_weights(plan: Plan, inputs: Inputs, cache: list[Outputs], slots: tuple[GemmSlots, ...]) -> Inputs:
+def _with_cached_weights(plan: Plan, inputs: Inputs, cache: Operands, slots: tuple[GemmSlots, ...]) -> Inputs:
+    """A weight that is stored in FP8 needs no second copy."""
     if not cache:
-        requests = [layer.gemms.weight._replace(columnwise=True, keep_scale=True) for layer in plan.layers]
+        changes: Any = {"columnwise": may_see_backward(), "keep_scale": True}
+        requests = [layer.gemms.weight._replace(**changes) for layer in plan.layers]
         with torch.inference_mode(False), torch.no_grad(), launched_together("casts"):
             casts = zip(plan.layers, requests, inputs.layers, [gemm.weight for gemm in slots], strict=False)
-            operands = [weight_operand(*each) for each in casts]
+            operands = [None if each[0].stored else weight_operand(*each) for each in casts]
         cache += operands
     return inputs._replace(
         layers=tuple(each._replace(operand=at) for each, at in zip(inputs.layers, cache, strict=True))
@@ -84,7 +87,7 @@ def run_block(
     described: Described | None,
     scalings: Scalings,
     calibrating: bool,
-    weight_cache: list[Outputs] | None,
+    weight_cache: Operands | None,
     accumulations: tuple[Accumulation, ...] | None,
     deferred: list[Callable[[], None]] | None,
 ) -> tuple[Any, ...]:

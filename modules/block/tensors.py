@@ -41,13 +41,13 @@ class Inputs(NamedTuple):
         flat = self.x, self.residual, self.norm_weight, self.norm_bias, *(self.heads or NO_HEADS).parameters()
         flat += ((self.routing or NO_ROUTING).factors,)
         for layer in self.layers:
-            flat += layer.weight, layer.bias
+            flat += layer.weight, layer.bias, layer.down, layer.up
         return flat
 
     @classmethod
     def from_flat(cls, flat: Sequence[Any]) -> "Inputs":
         x, residual, norm_weight, norm_bias, query_weight, query_bias, key_weight, key_bias, factors, *others = flat
-        layers = tuple(map(Layer, others[::2], others[1::2]))
+        layers = tuple(map(Layer, others[::4], others[1::4], others[2::4], others[3::4]))
         heads = HeadTensors(query_weight, query_bias, key_weight, key_bias)
         return cls(x, layers, residual, norm_weight, norm_bias, None, heads, Routing(factors=factors))
 

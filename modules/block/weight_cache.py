@@ -1,4 +1,4 @@
-"""FP8 weights kept from the first microbatch for the others."""
+"""FP8 weights kept from the first microbatch for the others, or from call to call in evaluation."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ from te_norms.quantization.scheme import Scheme
 from te_norms.runtime.changes import Snapshot
 from te_norms.runtime.device import capturing
 
+Operands = list[Outputs | None]  # one for each layer
+
 
 class WeightCache:
     def __init__(self) -> None:
@@ -19,10 +21,10 @@ class WeightCache:
         return WeightCache, ()
 
     def clear(self) -> None:
-        self.operands: list[Outputs] = []
+        self.operands: Operands = []
         self._made_from: Any = None
 
-    def entries(self, refresh: bool, scheme: Scheme, weights: Snapshot, device: torch.device) -> list[Outputs]:
+    def entries(self, refresh: bool, scheme: Scheme, weights: Snapshot, device: torch.device) -> Operands:
         """The cached operands; an empty list to fill, on `refresh` or if anything visible has changed."""
         # Operands are not shared between a CUDA graph and eager mode, since a capture computes nothing; nor between
         # evaluation and training, since a cast made for evaluation records no amax.

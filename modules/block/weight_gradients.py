@@ -20,6 +20,7 @@ Deferred = list[Callable[[], None]]
 class Accumulation(NamedTuple):
     main_grads: tuple[Tensor, ...] = ()  # one for each parameter of the weight
     overwrite: bool = False
+    parts: tuple[Tensor, ...] = ()  # those parameters
 
 
 def _main_grad(weight: Tensor) -> Tensor:
@@ -39,7 +40,7 @@ def accumulation_for(layer: Layer, is_first_microbatch: bool | None) -> Accumula
         return Accumulation()
     parts = layer.sources()
     overwrite = bool(is_first_microbatch or getattr(parts[0], "overwrite_main_grad", False))
-    return Accumulation(tuple([_main_grad(part) for part in parts]), overwrite)
+    return Accumulation(tuple([_main_grad(part) for part in parts]), overwrite, parts)
 
 
 def with_main_grad_dtypes(dtypes: tuple[Any, ...], accumulations: Sequence[Accumulation] | None) -> tuple[Any, ...]:
@@ -48,13 +49,12 @@ def with_main_grad_dtypes(dtypes: tuple[Any, ...], accumulations: Sequence[Accum
         return dtypes
     wanted = Inputs.from_flat(dtypes)
     pairs = zip(wanted.layers, accumulations, strict=True)
-    layers = [Layer(main_grads[0].dtype, layer.bias) if main_grads else layer for layer, (main_grads, _) in pairs]
+    layers = [layer._replace(weight=grads[0].dtype) if grads else layer for layer, (grads, _, _) in pairs]
     return wanted._replace(layers=tuple(layers)).flat()
 
 
-def _placeholder(layer: Layer) -> Tensor | None:
+def _placeholder(weight: Tensor, parts: tuple[Tensor, ...]) -> Tensor | None:
     """Megatron's gradient hooks need autograd to get something, and a flag that tells them to ignore it."""
-    weight, parts = layer.weight, layer.sources()
     if not hasattr(parts[0], "grad_added_to_main_grad"):
         return torch.zeros_like(weight) if is_weight_pass_for(weight) else None
     for part in parts:
@@ -97,7 +97,7 @@ def _deliver(
         settle()
     else:
         _defer(deferred, settle)
-    return _placeholder(layer) if main_grads else None
+    return _placeholder(layer.weight, target.parts) if main_grads else None
 
 
 def deliveries_for(

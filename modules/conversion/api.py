@@ -11,6 +11,7 @@ from torch import nn
 from te_norms.modules.base import FP8Module
 from te_norms.modules.binding import fp8_modules, set_recipe
 from te_norms.modules.conversion import head
+from te_norms.modules.conversion.adapted import adapt
 from te_norms.modules.conversion.bound import REPLICATE
 from te_norms.modules.conversion.converted_experts import ConvertedExperts
 from te_norms.modules.conversion.experts_probe import has_experts_interface
@@ -24,7 +25,9 @@ from te_norms.modules.conversion.structure import is_linear
 from te_norms.modules.conversion.survey import WITH_GEMMS, Verdict, Verdicts, survey
 from te_norms.modules.conversion.swap import Swapped, can_unswap, original_class, swap, unswap
 from te_norms.modules.conversion.work import Weight, fp8_share, weights_of
+from te_norms.quantization.autocast import EVALUATIONS
 from te_norms.quantization.recipes import Recipe, as_recipe
+from te_norms.runtime.checks import check_choice
 from te_norms.runtime.slow_paths import SlowPathWarning
 
 
@@ -138,6 +141,7 @@ def convert(
     fuse_head: bool = False,
     skip_small: bool = False,
     amax_reduction_group: Any = None,
+    evaluation: str = "fp8",
 ) -> Report:
     """Gives `model` FP8 linear layers and experts, and fused norms, in place. Its parameters and keys stay the same.
 
@@ -154,6 +158,7 @@ def convert(
             that has no larger one. Projections that share a cast count as one wide layer, and experts are judged by one
             expert's two matrices together.
         amax_reduction_group: the ranks that share delayed scales; by default all.
+        evaluation: as for `set_recipe`.
 
     The head is what `get_output_embeddings()` returns, a linear layer tied to an embedding, a module named `lm_head` or
     `embed_out`, or a direct child named `head`, `output`, `classifier`, `score` or `qa_outputs`.
@@ -163,6 +168,7 @@ def convert(
     for name, value in (("fuse_head", fuse_head), ("skip_small", skip_small)):
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, got {value!r}")
+    check_choice("evaluation", evaluation, EVALUATIONS)
     excluded = exclusions(model, skip, include_head)
     verdicts = survey(model, excluded, skip_small)
     changed = {module: verdict for module, verdict in verdicts.items() if verdict.change is not None}
@@ -181,10 +187,12 @@ def convert(
             head.restore_loss(module)
         else:
             head.set_loss(module, verdict.action == FUSED)
+    for module in model.modules():
+        adapt(module)
     _share_scales(model)
     leave_fast_paths(model)
     has_gemms = bool(fp8_modules(model))
-    set_recipe(model, recipe if has_gemms else None, amax_reduction_group=amax_reduction_group)
+    set_recipe(model, recipe if has_gemms else None, amax_reduction_group=amax_reduction_group, evaluation=evaluation)
     label = "none" if recipe is None else type(recipe).__name__ + ("" if has_gemms else ", which no layer can use")
     weights = list(weights_of(model))
     share = 0.0 if recipe is None else fp8_share(weights)
@@ -192,7 +200,7 @@ def convert(
 
 
 def revert(model: nn.Module) -> None:
-    """Undoes `convert`, in place; the parameters keep their present values. It also unbinds the model's recipe."""
+    """Undoes `convert` in place, and unbinds the recipe. The parameters keep their values, in high precision."""
     fp8_modules(model)  # checks its type
     named = list(model.named_modules())
     _check_revertible(named)

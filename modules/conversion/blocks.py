@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from te_norms.activations.types import ACTIVATIONS
 from te_norms.modules.attention import buckets
 from te_norms.modules.base import compute_dtype, is_under_autocast
+from te_norms.modules.block.adapter import Adapter
 from te_norms.modules.block.layer import Layer
 from te_norms.modules.block.plan import Structure
 from te_norms.modules.block.tensors import Inputs, Results
-from te_norms.modules.conversion.fallback import flags_hold, is_ordinary, value_at
+from te_norms.modules.conversion.adapted import ConvertedLora
+from te_norms.modules.conversion.fallback import flags_hold, is_ordinary, is_ordinary_weight, value_at
 from te_norms.modules.conversion.families import GATED, Path
 from te_norms.modules.conversion.leaves import ConvertedLinear, ConvertedNorm
 from te_norms.modules.conversion.plans import MASK, TABLES, Attention, Branch, Mlp
@@ -27,7 +29,6 @@ from te_norms.rope.types import Heads, HeadTensors
 from te_norms.runtime.internals import dispatch_mode_count, run_forward_hooks
 
 _POSITIONS = ("position_ids", "cache_position")  # they follow the length, but SDPA does not read them
-Linears = tuple[ConvertedLinear, ...]
 
 
 class Lead(NamedTuple):
@@ -38,15 +39,33 @@ class Lead(NamedTuple):
     addend: Tensor | None
 
 
-def _plain_linears(parent: nn.Module, paths: Sequence[Path]) -> Linears | None:
+class Joined(NamedTuple):
+    """Linear layers that run as one, with the adapters of the wrappers around them."""
+
+    linears: tuple[ConvertedLinear, ...]
+    adapters: tuple[Adapter, ...]
+    outputs: int
+
+
+def _plain_linears(parent: nn.Module, paths: Sequence[Path]) -> Joined | None:
     """If they can be one layer."""
-    linears = tuple([value_at(parent, path) for path in paths])
-    for linear in linears:
-        if not (isinstance(linear, ConvertedLinear) and is_ordinary(linear.weight) and runs_plainly(linear)):
+    linears: list[ConvertedLinear] = []
+    adapters: tuple[Adapter, ...] = ()
+    outputs = 0
+    for path in paths:
+        linear = value_at(parent, path)
+        if isinstance(linear, ConvertedLora):
+            own = linear.fused_adapters(outputs) if runs_plainly(linear) else None
+            if own is None:
+                return None
+            linear, adapters = linear.base_layer, adapters + own
+        elif not (isinstance(linear, ConvertedLinear) and is_ordinary_weight(linear.weight) and runs_plainly(linear)):
             return None
-        if linear is not linears[0] and not (linear._runs_like(linears[0]) and linear._joins(linears[0])):
+        if linears and not (linear._runs_like(linears[0]) and linear._joins(linears[0])):
             return None
-    return linears
+        linears.append(linear)
+        outputs += linear.weight.shape[1 if linear._transposed else 0]
+    return Joined(tuple(linears), adapters, outputs)
 
 
 def _is_plain_norm(norm: Any, width: int) -> bool:
@@ -67,21 +86,25 @@ def _can_lead(lead: Lead) -> bool:
     return norm is None or _is_plain_norm(norm, stream.shape[-1])
 
 
-def _layer(linears: Linears) -> Layer:
+def _layer(joined: Joined, x: Tensor) -> Layer:
+    linears = joined.linears
     weights = tuple([linear.weight.T if linear._transposed else linear.weight for linear in linears])
     bias: Any = linears[0].bias
     if bias is not None and len(linears) > 1:
         bias = torch.cat([linear.bias for linear in linears])  # type: ignore[misc]
-    return Layer.joined(weights, bias)
+    layer = Layer.joined(weights, bias)
+    return layer.with_adapters(joined.adapters, joined.outputs, compute_dtype(x)) if joined.adapters else layer
 
 
 def _run(
-    lead: Lead, owners: tuple[Linears, ...], activation: Any, heads: Heads | None, tensors: HeadTensors | None
+    lead: Lead, gemms: tuple[Joined, ...], activation: Any, heads: Heads | None, tensors: HeadTensors | None
 ) -> tuple[Results, Tensor]:
     """The block's results, and the stream."""
-    (norm, stream, addend), layers, options = lead, tuple([_layer(linears) for linears in owners]), None
+    (norm, stream, addend), owners, options = lead, tuple([joined.linears for joined in gemms]), None
+    if norm is None and addend is not None:
+        stream = stream + addend
+    layers = tuple([_layer(joined, stream) for joined in gemms])
     if norm is None:
-        stream = stream if addend is None else stream + addend
         inputs = Inputs(stream, layers, heads=tensors)
     else:
         style, dtype = norm._style, stream.dtype if addend is None or addend.dtype == stream.dtype else torch.float32
@@ -102,9 +125,9 @@ def mlp_block(parent: nn.Module, plan: Mlp, lead: Lead) -> tuple[Tensor, Tensor]
     ):
         return None
     first, second = _plain_linears(parent, plan.inputs), _plain_linears(parent, (plan.output,))
-    if first is None or second is None or not second[0]._runs_like(first[0]) or not _can_lead(lead):
+    if first is None or second is None or not second.linears[0]._runs_like(first.linears[0]) or not _can_lead(lead):
         return None
-    if first[0].weight.shape != first[-1].weight.shape:
+    if first.linears[0].weight.shape != first.linears[-1].weight.shape:
         return None
     activation = ACTIVATIONS[GATED[plan.function] if plan.gated else plan.function]
     results, stream = _run(lead, (first, second), activation, None, None)
@@ -194,7 +217,8 @@ def _output(attention: Any, plan: Attention, heads: Tensor, backend: str) -> Ten
     x, linears = heads.flatten(2).contiguous(), _plain_linears(attention, (plan.output,))
     if linears is None or backend != "sdpa" or not heads.is_contiguous():
         return value_at(attention, plan.output)(x)
-    return linears[0]._run(Inputs(x, (_layer(linears),)), structure=Structure(save_original_input=True)).output
+    inputs = Inputs(x, (_layer(linears, x),))
+    return linears.linears[0]._run(inputs, structure=Structure(save_original_input=True)).output
 
 
 def attention_block(

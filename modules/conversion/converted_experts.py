@@ -6,14 +6,23 @@ configuration, and not for a module, and would have nowhere to keep a recipe or 
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from te_norms.gemm.grouped_stage import Grouping
+from te_norms.modules.base import compute_dtype
+from te_norms.modules.block.adapter import Adapter
 from te_norms.modules.block.expert_checks import check_integers
 from te_norms.modules.block.layer import Layer
 from te_norms.modules.block.plan import Structure
 from te_norms.modules.conversion.experts_probe import ExpertsPlan, experts_plan
-from te_norms.modules.conversion.fallback import flags_hold, is_ordinary, value_at, warn_of_unusual_tensor
+from te_norms.modules.conversion.fallback import (
+    flags_hold,
+    is_ordinary,
+    is_ordinary_weight,
+    value_at,
+    warn_of_unusual_tensor,
+)
 from te_norms.modules.conversion.leaves import ConvertedGemms
 from te_norms.modules.conversion.ownership import has_leftover_forward
 from te_norms.modules.conversion.stand_ins import Probes
@@ -30,6 +39,7 @@ def _is_intercepted(module: Any) -> bool:
 class ConvertedExperts(ConvertedGemms, GroupedModule):
     _plan: ExpertsPlan
     _is_outdated = False  # loading found that its class has changed
+    _adapters: tuple[tuple[str, Adapter], ...] = ()  # during a call from PEFT's wrappers, each with its weight's name
     num_experts: int
 
     def _adopt(self, *details: Any) -> None:
@@ -51,8 +61,8 @@ class ConvertedExperts(ConvertedGemms, GroupedModule):
     def _describe(self) -> Structure:
         return Structure(activation=self._plan.activation, grouping=Grouping(self.num_experts, self._plan.transposed))
 
-    def _weights(self) -> tuple[Tensor | None, ...]:
-        return tuple([getattr(self, weight) for weight, _ in self._plan.layers])
+    def _weight_names(self) -> tuple[tuple[str, ...], ...]:
+        return tuple([(weight,) for weight, _ in self._plan.layers])
 
     def _is_as_probed(self) -> bool:
         """If not, it warns."""
@@ -69,16 +79,24 @@ class ConvertedExperts(ConvertedGemms, GroupedModule):
                 return False
         return flags_hold(self, self._plan.flags)
 
+    def _layer(self, weight: str, bias: str | None, dtype: torch.dtype) -> Layer:
+        layer = Layer(getattr(self, weight), None if bias is None else getattr(self, bias))
+        adapters = tuple([adapter for name, adapter in self._adapters if name == weight])
+        return layer.with_adapters(adapters, adapters[0].up.shape[1], dtype) if adapters else layer
+
+    def _unfused(self, *arguments: Tensor) -> Tensor:
+        if self._adapters:
+            raise NotImplementedError("adapters on experts that are stored in FP8 need their converted forward")
+        return self._original.forward(self, *arguments)
+
     def forward(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         if not self._is_as_probed():
-            return self._original.forward(self, x, index, weights)
-        first, second = [
-            Layer(getattr(self, weight), None if bias is None else getattr(self, bias))
-            for weight, bias in self._plan.layers
-        ]
-        if not all([is_ordinary(t) for t in (x, weights, first.weight, first.bias, second.weight, second.bias)]):
+            return self._unfused(x, index, weights)
+        first, second = [self._layer(weight, bias, compute_dtype(x)) for weight, bias in self._plan.layers]
+        plain = [is_ordinary(t) for t in (x, weights, first.bias, second.bias)]
+        if not (all(plain) and is_ordinary_weight(first.weight) and is_ordinary_weight(second.weight)):
             warn_of_unusual_tensor()
-            return self._original.forward(self, x, index, weights)
+            return self._unfused(x, index, weights)
         check_integers("top_k_index", index)
         # transformers skips every index past the last expert, and returns the input's dtype even under autocast.
         return self._run_routed(x, index.clamp(max=self.num_experts), weights, (first, second)).to(x.dtype)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from te_norms.modules.conversion.families import Flags, Path
+from te_norms.quantization.weight import FP8Weight
 from te_norms.runtime.checks import FLOAT_DTYPES
 from te_norms.runtime.internals import in_dual_level
 from te_norms.runtime.notices import warn_of_slow_path
@@ -23,6 +24,10 @@ def is_ordinary(tensor: Any) -> bool:
     if cls not in _PLAIN_TYPES and (not isinstance(tensor, Tensor) or hasattr(cls, "__tensor_flatten__")):
         return tensor is None
     return tensor.dtype in FLOAT_DTYPES and not tensor.is_nested and tensor.layout == torch.strided
+
+
+def is_ordinary_weight(weight: Any) -> bool:
+    return isinstance(weight, FP8Weight) or is_ordinary(weight)
 
 
 @at_trace_time

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from te_norms.losses.functional import cross_entropy
 from te_norms.modules.conversion.bound import REPLICATE, BoundForward
-from te_norms.modules.conversion.fallback import falls_back_for_transform, is_ordinary
+from te_norms.modules.conversion.fallback import falls_back_for_transform, is_ordinary, is_ordinary_weight
 from te_norms.modules.conversion.leaves import ConvertedLinear
 from te_norms.modules.conversion.ownership import WRAPPED_FORWARDS, drop_leftover_forward, forward_owner
 from te_norms.modules.conversion.pending import PendingLogits, without_pending
@@ -99,7 +99,7 @@ def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
     if loss.head is None or labels is None or not model.training or falls_back_for_transform(labels):
         return stock(model, *args, **kwargs)
     head = model._modules[loss.head]
-    if not (_is_plain_linear(head) and runs_plainly(head) and is_ordinary(head.weight)):
+    if not (_is_plain_linear(head) and runs_plainly(head) and is_ordinary_weight(head.weight)):
         warn_of_slow_path("the output head is wrapped, hooked or sharded on its own, so it is not fused with the loss")
         return stock(model, *args, **kwargs)
     model._modules[loss.head] = _DeferringHead(head)

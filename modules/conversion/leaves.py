@@ -3,19 +3,22 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from te_norms.modules.base import FP8Module, compute_dtype, is_under_autocast
+from te_norms.modules.block.adapter import Adapter
 from te_norms.modules.block.layer import Layer
 from te_norms.modules.block.tensors import Inputs
-from te_norms.modules.conversion.fallback import flags_hold, is_ordinary, warn_of_unusual_tensor
+from te_norms.modules.conversion.fallback import flags_hold, is_ordinary, is_ordinary_weight, warn_of_unusual_tensor
 from te_norms.modules.conversion.families import LINEARS, NORMS, RMS_NORM, NormStyle, qualified_name
 from te_norms.modules.conversion.swap import Swapped, described_class
 from te_norms.modules.recipe_holder import HOLDERS
+from te_norms.modules.stored_parameters import SCALE_SUFFIX
 from te_norms.norms.functional import NormCall, layer_norm, normalize, rms_norm
 from te_norms.norms.stage import check_norm_arguments, sum_dtype_of
 from te_norms.quantization.order import Order, attached_to
 from te_norms.quantization.tensor import QuantizedTensor
+from te_norms.quantization.weight import FP8Weight
 from te_norms.runtime.checks import check_eps, check_input
 from te_norms.runtime.internals import has_kernel_for
 from te_norms.runtime.options import at_trace_time
@@ -31,6 +34,10 @@ class ConvertedGemms(Swapped, FP8Module):
         self._scaling.release()
         HOLDERS.discard(self)
         vars(self).pop("_scale_owner", None)
+        for name, weight in list(self._parameters.items()):
+            if isinstance(weight, FP8Weight):  # only our modules can save and move it
+                setattr(self, name, nn.Parameter(weight.dequantize(), weight.requires_grad))
+                vars(self).pop(name + SCALE_SUFFIX, None)
 
     def _saves_scaling_state(self) -> bool:
         return False  # a checkpoint must load where te_norms is absent
@@ -46,28 +53,28 @@ class ConvertedLinear(ConvertedGemms):
 
     def _joins(self, first: "ConvertedLinear") -> bool:
         """Whether its weight can continue that of `first`, in one GEMM."""
-        return (self.bias is None) == (first.bias is None) and self.weight.device == first.weight.device
-
-    def _weights(self) -> tuple[Tensor | None, ...]:
-        return (self.weight,)
+        weight, other = self.weight, first.weight
+        if isinstance(weight, FP8Weight) != isinstance(other, FP8Weight):
+            return False
+        return (self.bias is None) == (first.bias is None) and weight.device == other.device
 
     def _ready_input(self, x: Tensor) -> QuantizedTensor | None:
         if torch.compiler.is_compiling():
             return None
         return attached_to(x, lambda: self._input_order(x.device, self.weight.requires_grad))
 
+    def _adapted(self, x: Tensor, adapters: tuple[Adapter, ...], quantized: QuantizedTensor | None = None) -> Tensor:
+        weight = self.weight.T if self._transposed else self.weight
+        layer = Layer(weight, self.bias).with_adapters(adapters, weight.shape[0], compute_dtype(x))
+        return self._run(Inputs(x, (layer,)), quantized=self._ready_input(x) if quantized is None else quantized).output
+
     def forward(self, input: Tensor | QuantizedTensor) -> Tensor:
-        weight = self.weight
-        quantized: QuantizedTensor | None
         if isinstance(input, QuantizedTensor):
-            x, quantized = input._anchor, input
-        elif is_ordinary(input) and is_ordinary(weight):
-            x, quantized = input, self._ready_input(input)
-        else:
-            warn_of_unusual_tensor()
-            return self._original.forward(self, input)
-        layer = Layer(weight.T if self._transposed else weight, self.bias)
-        return self._run(Inputs(x, (layer,)), quantized=quantized).output
+            return self._adapted(input._anchor, (), input)
+        if is_ordinary(input) and is_ordinary_weight(self.weight):
+            return self._adapted(input, ())
+        warn_of_unusual_tensor()
+        return self._original.forward(self, input)
 
 
 @at_trace_time

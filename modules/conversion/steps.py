@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from te_norms.activations.functional import activate
 from te_norms.modules.base import compute_dtype
-from te_norms.modules.conversion.fallback import is_ordinary, value_at
+from te_norms.modules.conversion.fallback import is_ordinary, is_ordinary_weight, value_at
 from te_norms.modules.conversion.families import GATED, Path
 from te_norms.modules.conversion.leaves import ConvertedLinear, ConvertedNorm
 from te_norms.modules.conversion.ownership import drop_leftover_forward, has_leftover_forward
@@ -56,7 +56,7 @@ def _shared_order(
     for path in paths:
         child = value_at(parent, path)
         linear = None if child is None else base_layer(child)
-        if isinstance(linear, ConvertedLinear) and is_ordinary(linear.weight):
+        if isinstance(linear, ConvertedLinear) and is_ordinary_weight(linear.weight):
             linears.append(linear)
             dense = dense or linear is not child or not runs_plainly(linear)
             trains = trains or linear.weight.requires_grad

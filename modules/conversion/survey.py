@@ -8,7 +8,7 @@ from te_norms.modules.base import FP8Module
 from te_norms.modules.conversion.contract import layer_plan, may_be_layer, mlp_plan
 from te_norms.modules.conversion.converted_experts import ConvertedExperts
 from te_norms.modules.conversion.experts_probe import experts_plan, has_experts_interface
-from te_norms.modules.conversion.fallback import is_ordinary, value_at
+from te_norms.modules.conversion.fallback import is_ordinary_weight, value_at
 from te_norms.modules.conversion.families import LINEARS, Path, qualified_name
 from te_norms.modules.conversion.fusion import ConvertedMLP, LayerForward, layer_forward_of
 from te_norms.modules.conversion.leaves import ConvertedLinear, ConvertedNorm
@@ -76,7 +76,7 @@ def _experts_verdict(experts: nn.Module, probes: Probes) -> Verdict:
         return Verdict(LEFT, obstacle)
     for parameter in experts.parameters(recurse=False):
         if not is_dtensor(parameter):
-            if not is_ordinary(parameter):
+            if not is_ordinary_weight(parameter):
                 return Verdict(LEFT, f"its parameters are of the class {type(parameter).__name__}")
         elif not getattr(experts, "_is_fsdp_managed_module", False):  # FSDP gives the forward whole tensors
             return Verdict(LEFT, "its parameters are split over ranks")

@@ -68,10 +68,11 @@ class GroupedModule(FP8Module):
         check_companion("top_k_weights", weights, index.shape, x)
         if index.dim() != 2:
             index, weights = index.reshape(-1, index.shape[-1]), weights.reshape(-1, index.shape[-1])
-        (first, (weight, bias, _, _)), grouping = layers, self._structure.grouping
+        (first, second), grouping = layers, self._structure.grouping
+        weight, bias = second.weight, second.bias
         assert grouping is not None
         check_companion("the second bias", bias, (grouping.experts, grouping.sizes(weight.shape)[0]), x)
-        inputs = Inputs(x, (first, Layer(weight)), routing=Routing(None, index, weights))
+        inputs = Inputs(x, (first, second.with_tensors(weight, None)), routing=Routing(None, index, weights))
         out = self._run(inputs, is_first_microbatch).output
         if bias is None:
             return out

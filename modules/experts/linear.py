@@ -17,6 +17,7 @@ from te_norms.modules.block.plan import Structure
 from te_norms.modules.experts.base import Counts, GroupedModule, counts_on_device
 from te_norms.modules.parallel.sharding import share_of
 from te_norms.modules.parameters import Device, InitMethod
+from te_norms.modules.stored_parameters import SCALE_SUFFIX
 from te_norms.runtime.checks import check_choice, check_companion, check_size, refuse_unless_default
 
 
@@ -43,7 +44,7 @@ class _GroupedLayer(GroupedModule):
             names = [f"{kind}{group}" for group in range(groups) for kind in self._names]
         for name in names:
             if name.startswith("weight"):
-                parameters.add_parameter(self, name, (groups, *shape) if single[0] else shape, where)
+                parameters.add_weight(self, name, (groups, *shape) if single[0] else shape, where)
             else:
                 parameters.add_bias(self, name, (groups, shape[0]) if single[1] else shape[0], bias, where)
 
@@ -61,8 +62,8 @@ class _GroupedLayer(GroupedModule):
     def _describe(self) -> Structure:
         return Structure(save_original_input=self.save_original_input, grouping=Grouping(self._groups))
 
-    def _weights(self) -> tuple[Tensor | None, ...]:
-        return (max(self._parts("weight"), key=lambda part: part.requires_grad),)
+    def _weight_names(self) -> tuple[tuple[str, ...], ...]:
+        return (tuple(self._names["weight"]),)
 
     def _stacked_bias(self) -> Tensor:
         biases = self._parts("bias")
@@ -74,8 +75,9 @@ class _GroupedLayer(GroupedModule):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Takes either form of the parameters."""
-        for kind, names in self._names.items():
-            single, separate = prefix + kind, [f"{prefix}{kind}{group}" for group in range(self._groups)]
+        for kind, suffix in (("weight", ""), ("bias", ""), ("weight", SCALE_SUFFIX)):
+            names, single = self._names[kind], prefix + kind + suffix
+            separate = [f"{prefix}{kind}{group}{suffix}" for group in range(self._groups)]
             if names == [kind] and single not in state_dict and all(key in state_dict for key in separate):
                 state_dict[single] = torch.stack([state_dict.pop(key) for key in separate])
             elif names != [kind] and len(state_dict.get(single, ())) == self._groups and separate[0] not in state_dict:

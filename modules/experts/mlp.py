@@ -56,7 +56,7 @@ class Experts(GroupedModule):
         fc1_size = ffn_hidden_size * (1 + activation_named(activation, activation_params).gated)
         where = parameters.factory(device, params_dtype)
         for name, shape in (("fc1", (fc1_size, hidden_size)), ("fc2", (hidden_size, ffn_hidden_size))):
-            parameters.add_parameter(self, f"{name}_weight", (num_experts, *shape), where)
+            parameters.add_weight(self, f"{name}_weight", (num_experts, *shape), where)
             if bias:
                 parameters.add_parameter(self, f"{name}_bias", (num_experts, shape[0]), where)
             else:
@@ -78,8 +78,8 @@ class Experts(GroupedModule):
         activation = activation_named(self.activation, self.activation_params)
         return Structure(activation=activation, grouping=Grouping(int(self.num_experts)))
 
-    def _weights(self) -> tuple[Tensor | None, ...]:
-        return self.fc1_weight, self.fc2_weight
+    def _weight_names(self) -> tuple[tuple[str, ...], ...]:
+        return ("fc1_weight",), ("fc2_weight",)
 
     def forward(
         self,

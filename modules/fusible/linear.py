@@ -20,6 +20,7 @@ from te_norms.modules.fusible.basic import Bias
 from te_norms.modules.fusible.l2_norm import L2Normalization
 from te_norms.modules.parameters import Device
 from te_norms.modules.state_dict import KEY
+from te_norms.modules.stored_parameters import SCALE_SUFFIX, StoredParameters
 from te_norms.norms.types import NormOptions
 from te_norms.quantization.tensor import QuantizedTensor
 from te_norms.runtime.checks import check_eps, check_input, check_size, refuse_unless_default
@@ -30,6 +31,7 @@ _UNSUPPORTED: dict[str, object] = {
     "sequence_parallel": False,
 }
 _WEIGHT_KEY, _BIAS_KEY, _STATE_KEY = "basic_ops.0.weight", "basic_ops.1.bias", "basic_ops.0." + KEY
+_SHORT_KEYS = ("weight", _WEIGHT_KEY), ("weight" + SCALE_SUFFIX, _WEIGHT_KEY + SCALE_SUFFIX), ("bias", _BIAS_KEY)
 
 
 def _rename(state_dict: dict[str, Any], prefix: str, old: str, new: str) -> None:
@@ -75,9 +77,6 @@ class LinearOp(FP8Module):
     def reset_parameters(self) -> None:
         uniform = functools.partial(nn.init.kaiming_uniform_, a=math.sqrt(5))
         parameters.reset_layer(self.weight, self.bias, uniform, self.rng_state_tracker_function)
-
-    def _weights(self) -> tuple[Tensor | None, ...]:
-        return (self.weight,)
 
     def _layers(self, later_bias: Tensor | None) -> tuple[Layer]:
         return (Layer(self.weight, self.bias if later_bias is None else later_bias),)
@@ -136,7 +135,7 @@ class BasicLinear(LinearOp):
     ) -> None:
         refuse_unless_default("BasicLinear", unsupported, _UNSUPPORTED | {"userbuffers_options": None})
         super().__init__(in_features, out_features, rng_state_tracker_function)
-        parameters.add_parameter(self, "weight", (out_features, in_features), parameters.factory(device, dtype))
+        parameters.add_weight(self, "weight", (out_features, in_features), parameters.factory(device, dtype))
         self._start(1, accumulate_into_main_grad)
         self.reset_parameters()
 
@@ -167,8 +166,8 @@ class Linear(LinearOp):
         super().__init__(in_features, out_features, rng_state_tracker_function)
         self.use_bias = bias
         where = parameters.factory(device, dtype)
-        self.basic_ops: Any = nn.ModuleList([nn.Module(), *([Bias(out_features, **where)] if bias else [])])
-        parameters.add_parameter(self.basic_ops[0], "weight", (out_features, in_features), where)
+        self.basic_ops: Any = nn.ModuleList([StoredParameters(), *([Bias(out_features, **where)] if bias else [])])
+        parameters.add_weight(self.basic_ops[0], "weight", (out_features, in_features), where)
         self._start(1, accumulate_into_main_grad)
         self.reset_parameters()
 
@@ -193,7 +192,7 @@ class Linear(LinearOp):
         _rename(destination, prefix, KEY, _STATE_KEY)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        for old, new in (("weight", _WEIGHT_KEY), ("bias", _BIAS_KEY), (_STATE_KEY, KEY)):
+        for old, new in (*_SHORT_KEYS, (_STATE_KEY, KEY)):
             _rename(state_dict, prefix, old, new)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 

@@ -56,7 +56,7 @@ class Quantize(FP8Module):
     def _device(self) -> torch.device:
         return torch.device("cpu")
 
-    def _weights(self) -> tuple[Tensor | None, ...]:
+    def _weight_names(self) -> tuple[tuple[str, ...], ...]:
         return ()
 
     def _order(self, device: torch.device) -> Order | None:

@@ -66,14 +66,14 @@ class Boundary:
         self._check(x)
         if quantized is not None and self.column and self.sequence_dim is not None:
             x, quantized = quantized.dequantize(), None  # its scales may be this rank's alone
-        layers = [Layer(local(layer.weight), local(layer.bias), None, layer.parts) for layer in inputs.layers]
+        layers = [layer.with_tensors(local(layer.weight), local(layer.bias)) for layer in inputs.layers]
         norm = local(inputs.norm_weight), local(inputs.norm_bias)
         return Inputs(x, tuple(layers), residual, *norm, None, inputs.heads), quantized
 
     def _with_paired_halves(self, layer: Layer) -> Layer:
         weight = functions.with_paired_halves(layer.weight, self.sharding)
         bias = None if layer.bias is None else functions.with_paired_halves(layer.bias, self.sharding)
-        return Layer(weight, bias, None, (layer.weight,))
+        return Layer(weight, bias, None, None, None, (layer.weight,))
 
     def enter(self, inputs: Inputs) -> tuple[Inputs, Tensor | None]:
         """From checked local inputs to the block's, and a bias to add once the ranks' products are summed."""
@@ -81,7 +81,7 @@ class Boundary:
         if self.pairs_halves:
             layers[0] = self._with_paired_halves(layers[0])
         if self.row:
-            late_bias, layers[-1] = layers[-1].bias, Layer(layers[-1].weight, None, None, layers[-1].parts)
+            late_bias, layers[-1] = layers[-1].bias, layers[-1].with_tensors(layers[-1].weight, None)
         norm = self._on_own_tokens(inputs.norm_weight), self._on_own_tokens(inputs.norm_bias)
         return Inputs(inputs.x, tuple(layers), inputs.residual, *norm, None, inputs.heads), late_bias
 

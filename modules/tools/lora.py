@@ -9,9 +9,14 @@ from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor
 
 from te_norms.modules.fusible.basic import dense
-from te_norms.modules.linear import LayerNormLinear
+from te_norms.modules.linear import LayerNormLinear, Linear
+from te_norms.modules.lora.merging import merging, unmerging
+from te_norms.modules.lora.reading import active_adapters
 from te_norms.norms.functional import layer_norm, rms_norm
 from te_norms.quantization.tensor import QuantizedTensor
+from te_norms.runtime.internals import is_unobserved
+
+_NATIVE = (Linear, LayerNormLinear)  # a subclass may have a forward that takes no adapters
 
 
 def _refuse(what: str) -> None:
@@ -76,6 +81,12 @@ class LoraLinear(lora.Linear):
             _refuse_sharded(base)
             if fp8_output or fp8_grad:
                 _refuse(f"{'fp8_output' if fp8_output else 'fp8_grad'}=True until the adapter is merged")
+            if (
+                (adapters := active_adapters(self)) is not None
+                and type(self.base_layer) in _NATIVE
+                and is_unobserved(base)
+            ):
+                return base(inp, is_first_microbatch, _adapters=adapters, **keywords)
         result = self.base_layer(inp, is_first_microbatch, fp8_output, fp8_grad, **keywords)
         if not active:
             return result
@@ -114,14 +125,16 @@ class LoraLinear(lora.Linear):
             part.copy_(total)
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        for adapter in check_adapters_to_merge(self, adapter_names):
-            if adapter in self.lora_A:
-                self._add_to_base(adapter, 1, safe_merge)
-                self.merged_adapters.append(adapter)
+        with merging(self, self.get_base_layer().weight_names):
+            for adapter in check_adapters_to_merge(self, adapter_names):
+                if adapter in self.lora_A:
+                    self._add_to_base(adapter, 1, safe_merge)
+                    self.merged_adapters.append(adapter)
 
     def unmerge(self) -> None:
         if not self.merged:
             warnings.warn("no adapter is merged, so there is nothing to unmerge", stacklevel=2)
-        while self.merged_adapters:
-            if (adapter := self.merged_adapters.pop()) in self.lora_A:
-                self._add_to_base(adapter, -1, False)
+        with unmerging(self, self.get_base_layer().weight_names):
+            while self.merged_adapters:
+                if (adapter := self.merged_adapters.pop()) in self.lora_A:
+                    self._add_to_base(adapter, -1, False)

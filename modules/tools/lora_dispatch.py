@@ -1,9 +1,10 @@
-"""Has PEFT wrap our `Linear` and `LayerNormLinear`. Its only registry of layer types belongs to a single config."""
+"""Has PEFT wrap our native and converted layers. Its only registry of layer types belongs to a single config."""
 
 import copy
 import functools
 from typing import Any
 
+from te_norms.modules.conversion.adapted import adapt
 from te_norms.modules.linear import LayerNormLinear, Linear
 from te_norms.runtime.imports import when_imported
 
@@ -30,7 +31,9 @@ def _extend_dispatch(module: Any) -> None:
     def create_new_module(lora_config: Any, adapter_name: str, target: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("parameter_name") is None:  # `target_parameters` has a wrapper of its own
             lora_config = _config_for(target, lora_config)
-        return create(lora_config, adapter_name, target, *args, **kwargs)
+        wrapper = create(lora_config, adapter_name, target, *args, **kwargs)
+        adapt(wrapper)
+        return wrapper
 
     module.LoraModel._create_new_module = staticmethod(create_new_module)
 

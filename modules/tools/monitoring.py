@@ -29,7 +29,7 @@ _CASTING_OPS = (
     *("cast", "cast_joined", "cast_groups", "cast_stack", "norm_forward", "heads_backward"),
     *("activation_forward", "grouped_activation_forward", *_INNER_GRADIENT_OPS),
 )
-_GEMM_OPS = ("fp8_matmul", "fp8_matmul_by_rows", "fp8_matmul_by_depth")
+_GEMM_OPS = ("fp8_matmul", "fp8_matmul_parts", "fp8_matmul_by_rows", "fp8_matmul_by_depth")
 
 
 class TensorStats(NamedTuple):
@@ -87,14 +87,16 @@ class _Watcher(DispatchMode):
             if name in _CASTING_OPS:
                 self._saw_cast(op, arguments, Outputs(*results[: len(Outputs._fields)]))
             elif name in _GEMM_OPS:
-                self._saw_gemm(name, arguments["a"], arguments["b"])
+                self._saw_gemm(
+                    name, arguments["a"], arguments["b"][0] if name == "fp8_matmul_parts" else arguments["b"]
+                )
         return results
 
     def _saw_cast(self, op: Any, arguments: dict[str, Any], out: Outputs) -> None:
         name, request = _name_of(op), decode(arguments["request"])
         parts = [data for data in (out.data, out.data_t) if data is not None and holds_data(data)]
         if name == "cast_stack":  # forward reads either direction, by how the weights are stored
-            for data in parts:
+            for data in parts if arguments["parts"][0].itemsize > 1 else ():  # stored codes are only moved
                 tally = of_weights(arguments["parts"], out, request, data is out.data_t)
                 self.casts[data.untyped_storage()] = _Cast(name, tally)
         elif parts:

@@ -1,7 +1,7 @@
 """The linear stage for a layer of experts: `stage.py`'s plan, with a weight for each group of rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -35,14 +35,19 @@ def in_slabs(plan: LinearPlan) -> LinearPlan:
     return plan._replace(**{name: padded(getattr(plan, name)) for name in names})  # type: ignore[arg-type]
 
 
+def weights_from(grouping: Grouping, request: Request, cast: Callable[[Request], Outputs]) -> Outputs:
+    """`cast` takes the weights as they are stored. Transposed ones need no copy: their FP8 directions trade places."""
+    if not grouping.transposed or request.spec is None:
+        return cast(request)
+    out = cast(request._replace(rowwise=request.columnwise, columnwise=request.rowwise))
+    shares_scale = request.spec.block == TENSOR and out.scale_inv_t is None
+    return Outputs(
+        None, out.data_t, out.columnwise_scale_inv, out.data, None if shares_scale else out.scale_inv, out.scale
+    )
+
+
 def cast_weights(grouping: Grouping, request: Request, parts: tuple[Tensor, ...], scale: Tensor | None) -> Outputs:
-    """A transposed weight needs no copy: its two FP8 directions trade places."""
-    if not grouping.transposed:
-        return cast_stack(request, parts, grouping.experts, scale)
-    swapped = request._replace(rowwise=request.columnwise, columnwise=request.rowwise)
-    out = cast_stack(swapped, parts, grouping.experts, scale)
-    scale_inv_t = None if request.spec is not None and request.spec.block == TENSOR else out.scale_inv
-    return Outputs(None, out.data_t, out.columnwise_scale_inv, out.data, scale_inv_t, out.scale)
+    return weights_from(grouping, request, lambda own: cast_stack(own, parts, grouping.experts, scale))
 
 
 def prepare(request: Request, groups: Groups, tensor: Tensor, slot: Slot) -> Outputs:

@@ -3,13 +3,13 @@
 High precision is the case with no spec: the operands are then dense, and the products plain.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from te_norms.gemm.flops import count_product
-from te_norms.gemm.matmul import fp8_matmul
+from te_norms.gemm.matmul import Factors, fp8_matmul, fp8_matmul_parts, plus_product
 from te_norms.gemm.routes import Product, folded, padding_for, plan_product, route_for
 from te_norms.quantization.cast import cast, recast
 from te_norms.quantization.outputs import Matrix, Outputs, Request
@@ -28,6 +28,8 @@ class Needs(NamedTuple):
     input: bool
     weight: torch.dtype | None
     bias: torch.dtype | None
+    down: torch.dtype | None = None  # the factors of an adapter
+    up: torch.dtype | None = None
 
 
 class LinearPlan(NamedTuple):
@@ -126,14 +128,25 @@ def plan_linear(
     return LinearPlan(dtype, needs, x_request, w_request, gradient, x_rebuild, w_rebuild, fprop, dgrad, wgrad)
 
 
+def with_adapter(plan: LinearPlan, rebuild_input: bool) -> LinearPlan:
+    """An adapter reads the layer's input and its result's gradient in high precision."""
+
+    def dense(request: Request | None) -> Request:
+        return Request(plan.dtype, True) if request is None else request._replace(dtype=plan.dtype, dense=True)
+
+    rebuild = plan.input_rebuild and plan.input_rebuild._replace(dtype=plan.dtype)  # it must round as forward did
+    rebuild = dense(rebuild) if rebuild_input and plan.needs.down else rebuild
+    return plan._replace(input=dense(plan.input), gradient=dense(plan.gradient), input_rebuild=rebuild)
+
+
 def prepare(request: Request, tensor: Tensor, slot: Slot) -> Outputs:
     """An operand that no other kernel produces."""
-    if request.spec is not None:
-        return cast(request, tensor, *slot)
-    sums = None
-    if request.sum_dtype is not None or slot.amax is not None:
-        sums = cast(request._replace(dense=False), tensor, None, slot.amax).column_sums
-    return Outputs(tensor if tensor.dtype == request.dtype else tensor.to(request.dtype), column_sums=sums)
+    out = Outputs()
+    if request.spec is not None or request.sum_dtype is not None or slot.amax is not None:
+        out = cast(request._replace(dense=False), tensor, None if request.spec is None else slot.scale, slot.amax)
+    if request.spec is not None and not request.dense:
+        return out
+    return out._replace(dense=tensor if tensor.dtype == request.dtype else tensor.to(request.dtype))
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -160,24 +173,33 @@ def _times_input(gradient: Tensor, x: Tensor, inputs: int, dtype: torch.dtype) -
         return torch.mm(left, right).to(dtype)
 
 
+def _fp8_product(product: Product, a: Outputs, b: Matrix, bias: Any, factors: Factors, rows: int, cols: int) -> Tensor:
+    """`b` may hold a tuple of parts, and one of their scales."""
+    if not factors and not isinstance(b.data, tuple):
+        return fp8_matmul(product, a.data, a.scale_inv, *b, bias, rows, cols)
+    parts, scales = b if isinstance(b.data, tuple) else ((b.data,), (b.scale_inv,))
+    return fp8_matmul_parts(product, a.data, a.scale_inv, parts, scales, bias, factors, rows, cols)
+
+
 def forward_product(
-    plan: LinearPlan, x: Outputs, weight: Outputs, bias: Tensor | None, tokens: int, outputs: int, inputs: int
+    plan: LinearPlan, x: Outputs, weight: Outputs, bias: Tensor | None, *sizes: int, factors: Factors = ()
 ) -> Tensor:
-    """Each of the three products takes the layer's sizes without their padding."""
+    """Each of the three products takes the layer's tokens, outputs and inputs, without their padding."""
+    tokens, outputs, inputs = sizes
     if plan.fprop is None:
-        return from_torch((tokens, outputs), plan.dtype, _linear, x.dense, weight.dense, bias)
+        return plus_product(from_torch((tokens, outputs), plan.dtype, _linear, x.dense, weight.dense, bias), factors)
     count_product(tokens, outputs, inputs)
-    return fp8_matmul(plan.fprop, x.data, x.scale_inv, weight.data, weight.scale_inv, bias, tokens, outputs)
+    return _fp8_product(plan.fprop, x, Matrix(weight.data, weight.scale_inv), bias, factors, tokens, outputs)
 
 
-def input_gradient(
-    plan: LinearPlan, gradient: Outputs, weight: Matrix, tokens: int, outputs: int, inputs: int
-) -> Tensor:
+def input_gradient(plan: LinearPlan, gradient: Outputs, weight: Matrix, *sizes: int, factors: Factors = ()) -> Tensor:
+    tokens, outputs, inputs = sizes
     if plan.dgrad is None:
         values = _values(plan, plan.weight, weight)
-        return from_torch((tokens, inputs), plan.dtype, _times_weight, gradient.dense, values, inputs)
+        dx = from_torch((tokens, inputs), plan.dtype, _times_weight, gradient.dense, values, inputs)
+        return plus_product(dx, factors)
     count_product(tokens, inputs, outputs)
-    return fp8_matmul(plan.dgrad, gradient.data, gradient.scale_inv, *weight, None, tokens, inputs)
+    return _fp8_product(plan.dgrad, gradient, weight, None, factors, tokens, inputs)
 
 
 def weight_gradient(plan: LinearPlan, gradient: Matrix, x: Matrix, tokens: int, outputs: int, inputs: int) -> Tensor:

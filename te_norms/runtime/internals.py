@@ -113,6 +113,14 @@ def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
+def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """What a call of `op` changes in place."""
+    given = dict(zip(argument_names(op), args, strict=False), **kwargs)
+    names = [each.name for each in op._schema.arguments if each.alias_info is not None and each.alias_info.is_write]
+    return tree_flatten([given.get(name) for name in names])[0]
+
+
+make_wrapper_tensor = _find("torch:Tensor._make_wrapper_subclass", "weights cannot be stored in FP8")
 has_kernel_for = _find(
     "torch._C:_dispatch_has_kernel_for_dispatch_key", "converted norms give fp32 under torch.autocast", lambda *_: True
 )
@@ -256,6 +264,7 @@ def mark_static_address(tensor: Any) -> None:
 _TREES = "`compare` and `make_graphed_callables` cannot run"
 tree_flatten = _find("torch.utils._pytree:tree_flatten", _TREES)
 tree_unflatten = _find("torch.utils._pytree:tree_unflatten", _TREES)
+tree_map = _find("torch.utils._pytree:tree_map", "weights cannot be stored in FP8")
 register_container = _find(
     "torch.utils._pytree:register_pytree_node",
     "torch's tools see no tensors in a QuantizedTensor",

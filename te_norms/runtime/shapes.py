@@ -52,6 +52,8 @@ def with_own_memory(x: Any) -> Any:
         return x
     if type(x).__name__ == "AsyncCollectiveTensor":
         x = x.trigger_wait()  # type: ignore[attr-defined]
+    if type(x).__name__ == "FP8Weight":
+        return x.dequantize()
     if is_zero_tensor(x):  # the gradient of `sgn`, for one
         return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
     return x.resolve_neg()

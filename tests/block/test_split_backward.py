@@ -16,7 +16,7 @@ def accumulating(model):
     for module in model.modules():
         if hasattr(module, "fuse_wgrad_accumulation"):
             module.fuse_wgrad_accumulation = True
-            for weight in module._weights():
+            for weight in [getattr(module, name) for names in module._weight_names() for name in names]:
                 weight.main_grad = torch.zeros_like(weight)
     return model
 

@@ -7,7 +7,7 @@ import torch
 
 import te_norms as te
 from te_norms.gemm.availability import get_device_compute_capability, is_bf16_available
-from te_norms.quantization.model_init import fp8_model_init, quantized_model_init
+from te_norms.modules.model_init import fp8_model_init, quantized_model_init
 
 
 def test_the_device_queries(monkeypatch):
@@ -44,8 +44,6 @@ def test_nvfp4_can_be_built_and_asked_about_but_not_run():
 def test_model_init_is_accepted_while_it_is_off(context):
     with context(enabled=False, recipe=te.recipe.DelayedScaling(), preserve_high_precision_init_val=True):
         assert te.Linear(8, 8, device="cpu").weight.dtype == torch.float32
-    with pytest.raises(NotImplementedError, match="enabled=True"), context():
-        pass
     with pytest.raises(TypeError, match="recipe"), context(False, 3):
         pass
 
