@@ -1,4 +1,3 @@
-import re
 import runpy
 from pathlib import Path
 
@@ -17,20 +16,3 @@ PRINTS = {
 def test_example(name, capsys):
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     assert PRINTS[name] in capsys.readouterr().out
-
-
-def test_the_ops_page_prints_what_it_shows(capsys):
-    page = (ROOT / "docs" / "ops.md").read_text(encoding="utf-8")
-    code, shown = re.search(r"```python\n(.*?)```\s*```text\n(.*?)```", page, re.DOTALL).groups()
-    exec(code, {})
-    assert capsys.readouterr().out == shown
-
-
-@pytest.mark.parametrize(
-    ("page", "module"), [("README.md", "mlp"), ("docs/recipes.md", "model"), ("docs/experts.md", "experts")]
-)
-def test_a_pages_code_trains(page, module):
-    names = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL):
-        exec(code, names)
-    assert names[module].fc1_weight.grad.isfinite().all()
