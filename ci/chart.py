@@ -14,8 +14,6 @@ JOBS = {
     "gpt2m-ragged": "GPT-2 medium MLPs\nchanging length",
     "vit-l-layers": "ViT-L\nsix layers",
 }
-# Elsewhere a variant does other work, such as a head in FP8, and is left out.
-ANY_VARIANT = {"llama8b-lora"}
 RECIPE_COLOURS = {"current": "#1f6fb4", "delayed": "#8fbde3"}
 PEER_COLOUR = "#b4b4b4"
 PEER_NAMES = {"torch": "bf16", "te": "TE", "torchao": "torchao", "liger": "Liger"}
@@ -27,9 +25,11 @@ def _fastest(cells):
 
 
 def contenders(row):
-    """The fastest peer, under any recipe and compiled or not, and te_norms in eager mode by recipe."""
-    cells = [cell for cell in row["contenders"].values() if "microseconds" in cell]
-    cells = [cell for cell in cells if row["label"] in ANY_VARIANT or not cell["variant"]]
+    """The fastest peer, under any recipe and compiled or not, and te_norms in eager mode by recipe.
+
+    Variants do other work, such as a head in FP8, and are left out.
+    """
+    cells = [cell for cell in row["contenders"].values() if "microseconds" in cell and not cell["variant"]]
     eager = [cell for cell in cells if cell["library"] == "ours" and not cell["compiled"]]
     ours = {recipe: _fastest(cell for cell in eager if cell["recipe"] == recipe) for recipe in RECIPE_COLOURS}
     peer = _fastest(cell for cell in cells if cell["library"] in PEER_NAMES)
