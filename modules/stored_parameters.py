@@ -42,8 +42,15 @@ def _loaded(key: str, codes: Tensor, scale_inv: Any, parameter: Tensor) -> FP8We
 class StoredParameters(nn.Module):
     """A state dict has such a parameter as two plain tensors: its codes, and `<name>_scale_inv`."""
 
+    def _decode_weights(self, chosen: Callable[[FP8Weight], bool] = lambda _: True) -> None:
+        for name, weight in list(self._parameters.items()):
+            if isinstance(weight, FP8Weight) and chosen(weight):
+                setattr(self, name, nn.Parameter(weight.dequantize(), weight.requires_grad))
+                vars(self).pop(name + SCALE_SUFFIX, None)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         """torch swaps a subclass for its converted twin, which lacks attributes such as `main_grad`."""
+        self._decode_weights(lambda weight: weight.dtype_after(fn) is None)
         attributes = {name: dict(vars(each)) for name, each in self._parameters.items() if isinstance(each, FP8Weight)}
         result = super()._apply(lambda tensor: converted(fn, tensor), *args, **kwargs)
         for name, before in attributes.items():

@@ -11,7 +11,7 @@ INFINITY_BITS = tl.constexpr(0x7F800000)
 MANTISSA = tl.constexpr(0x7FFFFF)
 SMALLEST_E8M0 = tl.constexpr(0x400000)  # 2^-127, a subnormal
 FLOAT32_MAX = tl.constexpr(3.4028234663852886e38)
-_STORED = tl.constexpr(Record(ENCODINGS[E4M3]))
+_STORED = Record(ENCODINGS[E4M3]) if INTERPRETED else tl.constexpr(Record(ENCODINGS[E4M3]))
 
 
 @triton.jit

@@ -145,10 +145,14 @@ class FP8Weight(Tensor):
         grid = regridded(self.scale_inv, own, block, grid_shape(block, self.codes.shape))
         return None if part is None else Matrix(self.codes[rows], grid[part])
 
+    def dtype_after(self, convert: Callable[[Tensor], Tensor]) -> torch.dtype | None:
+        """`convert` is what `module.to` or its kin apply. `None` if the weight cannot stay in FP8 under it."""
+        floats, integers = (convert(self.codes.new_empty(0, dtype=each)).dtype for each in (self.dtype, torch.uint8))
+        return floats if floats in FLOAT_DTYPES and integers == torch.uint8 else None
+
     def converted(self, convert: Callable[[Tensor], Tensor]) -> Tensor:
-        """What `module.to` and its kin make of it. They leave integers as they are, but for their device."""
-        dtype = convert(torch.empty(0, dtype=self.dtype, device=self.device)).dtype
-        if dtype not in FLOAT_DTYPES or convert(self.codes.new_empty(0, dtype=torch.uint8)).dtype != torch.uint8:
+        """As bytes, its parts change only their device."""
+        if (dtype := self.dtype_after(convert)) is None:
             return convert(self.dequantize())
         codes, scale_inv = (convert(t.view(torch.uint8)).view(t.dtype) for t in (self.codes, self.scale_inv))
         return self.with_parts(codes, scale_inv, dtype)

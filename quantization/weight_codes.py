@@ -18,6 +18,7 @@ from te_norms.runtime.shapes import ceil_div, reshaped
 from te_norms.runtime.steps import from_torch
 
 Block = tuple[int, int]
+_SEED = 0xF8E4_5EED  # unlike a user's, whose draws may have made the very values that are rounded
 
 
 def grid_shape(block: Block, shape: Sequence[int]) -> tuple[int, ...]:
@@ -90,7 +91,7 @@ def added(stored: Matrix, spec: Spec, delta: Tensor) -> Matrix:
 
     Values that lie on FP8's grid would round back to it, and so lose any change of less than half a step.
     """
-    out, generator = blank(spec, delta.shape, delta.device), torch.Generator(delta.device).manual_seed(0)
+    out, generator = blank(spec, delta.shape, delta.device), torch.Generator(delta.device).manual_seed(_SEED)
     for codes, scales, change, new_codes, new_scales in zip(*map(_each_matrix, (*stored, delta, *out)), strict=True):
         amax = reference.block_amax(reference.dequantize(codes, scales, spec.block) + change, spec.block)
         needed = reference.scales_from_amax(amax, spec)[1].view(scales.dtype).view(scales.shape)

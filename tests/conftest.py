@@ -68,7 +68,7 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _no_cached_graphs(request):
     """Graphs of earlier tests would count towards the recompile limit."""
-    if request.path.parent.name in ("block", "compile", "quantization", "tools"):
+    if request.path.parent.name in ("block", "compile", "quantization", "tools", "weights"):
         torch.compiler.reset()
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from te_norms.modules.base import FP8Module, compute_dtype, is_under_autocast
 from te_norms.modules.block.adapter import Adapter
@@ -13,7 +13,6 @@ from te_norms.modules.conversion.fallback import flags_hold, is_ordinary, is_ord
 from te_norms.modules.conversion.families import LINEARS, NORMS, RMS_NORM, NormStyle, qualified_name
 from te_norms.modules.conversion.swap import Swapped, described_class
 from te_norms.modules.recipe_holder import HOLDERS
-from te_norms.modules.stored_parameters import SCALE_SUFFIX
 from te_norms.norms.functional import NormCall, layer_norm, normalize, rms_norm
 from te_norms.norms.stage import check_norm_arguments, sum_dtype_of
 from te_norms.quantization.order import Order, attached_to
@@ -34,10 +33,7 @@ class ConvertedGemms(Swapped, FP8Module):
         self._scaling.release()
         HOLDERS.discard(self)
         vars(self).pop("_scale_owner", None)
-        for name, weight in list(self._parameters.items()):
-            if isinstance(weight, FP8Weight):  # only our modules can save and move it
-                setattr(self, name, nn.Parameter(weight.dequantize(), weight.requires_grad))
-                vars(self).pop(name + SCALE_SUFFIX, None)
+        self._decode_weights()  # only our modules can save and move them
 
     def _saves_scaling_state(self) -> bool:
         return False  # a checkpoint must load where te_norms is absent

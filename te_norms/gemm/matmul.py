@@ -129,10 +129,9 @@ def _on_hopper(route: str, variant: Variant, a: Operand, parts: list[Operand], b
         cols = b.data.shape[0]
         problem, own = Problem(rows, cols, depth, variant, width if parts[1:] else 0), factors
         if factors:
-            own = factors[0], _starting_at(factors[1], start * factors[1].shape[1])
-            problem = problem._replace(
-                low_rank=(own[0].shape[0], cols if parts[1:] else own[1].shape[0], own[0].shape[1])
-            )
+            (left, right), rank = factors, factors[0].shape[1]
+            own = left, _starting_at(right, start * rank)
+            problem = problem._replace(low_rank=(left.shape[0], cols if parts[1:] else right.shape[0], rank))
         operands = a.data, a_scale, b.data, _scales(b, route), _starting_at(bias, start)
         direct.matmul(problem, _starting_at(out, start), list(map(with_own_memory, operands)), own)
         start += cols

@@ -130,12 +130,22 @@ def test_model_table(tmp_path, case):
 
 def test_jobs_table(tmp_path):
     pytest.importorskip("transformers")
-    status, data = run_tiny(tmp_path, "jobs", recipes=("current",))
+    status, data = run_tiny(tmp_path, "jobs", recipes=("current",), cases=("llama1b-model", "vit-l-layers"))
     rows = rows_of(data, "jobs")
     assert (status, errors_in(data), set(rows["vit-l-layers"])) == (0, [], {"torch", "ours current"})
     llama = rows["llama1b-model"]
     assert {"ours current", "ours current fused head", "ours current FP8 head"} < set(llama)
     ours, plain = llama["ours current varying length"], llama["torch varying length"]
+    assert ours["speedup"]["eager_bf16"] == plain["microseconds"] / ours["microseconds"]
+
+
+def test_jobs_with_frozen_weights(tmp_path):
+    pytest.importorskip("peft")
+    status, data = run_tiny(tmp_path, "jobs", recipes=("current",), cases=("llama1b-lora", "llama1b-generate"))
+    lora, generation = rows_of(data, "jobs").values()
+    assert (status, errors_in(data)) == (0, [])
+    assert set(generation) == {"torch", "ours current", "ours current cast each call", "ours current cached"}
+    ours, plain = lora["ours current dropout"], lora["torch dropout"]
     assert ours["speedup"]["eager_bf16"] == plain["microseconds"] / ours["microseconds"]
 
 

@@ -12,6 +12,7 @@ ON_THE_KERNELS = [
     "scaling_state.the_update_kernel_reads_its_own_rows",
     "dtensor_norms.kernels_read_the_result_of_an_asynchronous_collective",
 ]
+STORED = ("fsdp_matches_one_process", "fsdp_gathers_half_the_bytes", "fsdp_with_master_weights")
 TWO_RANKS = [
     *(f"data_parallel.{kind}-{recipe}" for kind in ("ddp", "fsdp") for recipe in RECIPES),
     "data_parallel.fsdp_around_a_compiled_layer",
@@ -52,6 +53,11 @@ TWO_RANKS = [
     "experts.experts_from_meta_differ_between_ranks",
     *(f"experts.expert_parallel-{recipe}" for recipe in RECIPES[:3]),
     "experts.the_example_trains",
+    *(f"stored.{check}-{recipe}" for check in STORED for recipe in ("current", "rowwise", "blockwise")),
+    *(f"stored.checkpoints_keep_the_codes-{kind}" for kind in ("whole", "fsdp")),
+    "stored.ddp_gives_every_rank_the_first_ones_weights",
+    "stored.quantizing_comes_before_sharding",
+    *(["stored.fsdp_with_lora"] if importlib.util.find_spec("peft") else []),
     *(f"dtensor_norms.modules_stay_sharded_over_tokens-{mode}" for mode in ("eager", "compiled")),
     "dtensor_norms.functions_take_any_placement",
     "dtensor_norms.mixed_arguments_are_refused",

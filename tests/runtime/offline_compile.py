@@ -17,7 +17,10 @@ from triton.backends.compiler import GPUTarget
 import te_norms as te
 from te_norms.gemm import grouped, grouped_plain, hopper
 from te_norms.gemm.problem import Variant
-from te_norms.quantization.spec import BLOCK_1D, ROW, TENSOR
+from te_norms.quantization.cast import cast_stack
+from te_norms.quantization.outputs import Request
+from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, ROW, TENSOR
+from te_norms.quantization.weight import FP8Weight
 from te_norms.routing import sorting
 from te_norms.runtime import building, compiler, driver
 from te_norms.runtime.device import assume_capabilities, target_capabilities
@@ -94,6 +97,17 @@ def run_experts(recipe, x):
     te.moe_unpermute(rows, places, weights, map_type="index").backward(x.detach())
 
 
+def run_stored_weights(recipe, x):
+    """The kernels that read FP8 weights: joined, and stacked."""
+    if recipe is not None:
+        with te.quantized_model_init(), mock.patch.object(FP8Weight, "assign"):
+            layer = te.Linear(256, 256, bias=False, parameters_split=("a", "b"), params_dtype=x.dtype, device="cpu")
+        with te.autocast():
+            layer.requires_grad_(False)(x).sum().backward()
+        transposed = Request(torch.float32, spec=layer.a_weight.spec, columnwise=True, pad=128)
+        cast_stack(transposed, (layer.a_weight.codes,), 2, torch.ones(1))
+
+
 def run_every_family(recipes, tokens):
     x = torch.zeros(tokens, 256, dtype=torch.bfloat16, requires_grad=True)
     for recipe in recipes:
@@ -107,6 +121,7 @@ def run_every_family(recipes, tokens):
         with te.autocast(recipe=recipe):
             attention(x[:, None], rotary_pos_emb=torch.zeros(tokens, 1, 1, 128)).sum().backward()
     run_experts(recipes[1] if recipes[1:] else None, x)
+    run_stored_weights(recipes[-1] if recipes[1:] else None, x)
     table, target = torch.zeros(203, 256, dtype=x.dtype, requires_grad=True), torch.zeros(tokens, dtype=torch.long)
     terms = {"label_smoothing": 0.1, "softcap": 30.0, "z_loss": 1e-4}
     te.linear_cross_entropy(x, table, target, recipe="current" if recipes[2:] else None, **terms).backward()
@@ -130,7 +145,7 @@ def check_hopper_gemm():
     for blocks, grouping in (*[(blocks, "none") for blocks in hopper.SCALINGS], *with_groups):
         fast = blocks[0] == TENSOR
         dtypes = torch.float8_e5m2, torch.float8_e4m3fn, torch.float32 if blocks[0] == ROW else torch.bfloat16
-        variant = Variant(dtypes, blocks, fast, fast, grouping)
+        variant = Variant(dtypes, blocks, fast, fast, grouping, low_rank=grouping == "none" and blocks[1] == BLOCK_2D)
         compiled = hopper.compile_for(variant)
         code = machine_code(compiled)
         assert "QGMMA" in code and "LDL" not in code, blocks

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from te_norms.cli import UsageError
-from te_norms.cli.bench import experts, jobs, kernels, model, modules, moe_layers, peers, timing, warm
+from te_norms.cli.bench import experts, frozen, jobs, kernels, model, modules, moe_layers, peers, timing, warm
 from te_norms.cli.bench.plan import OURS, WIDTHS, Settings
 from te_norms.cli.bench.report import Report
 from te_norms.cli.bench.tables import TABLES
@@ -107,6 +107,8 @@ def benchmark(
     hugging_face = {"jobs": jobs.CASES, "model": [model.HUGGING_FACE], "experts": [moe_layers.NAME]}
     if any(not settings.cases or case in settings.cases for table in tables for case in hugging_face.get(table, ())):
         settings = dataclasses.replace(settings, peers=(*settings.peers, "transformers"))
+    if "jobs" in tables and set(settings.cases or frozen.LORA_CASES) & set(frozen.LORA_CASES):
+        settings = dataclasses.replace(settings, peers=(*settings.peers, "peft"))
     for table in tables:
         if not any(TABLES[table].rows(settings)):
             raise UsageError(f"the filters leave no row of the {table} table")

@@ -11,11 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import te_norms
+from te_norms.cli.bench import frozen
 from te_norms.cli.bench.blocks import compile_each, enable_fp8
 from te_norms.cli.bench.modules import token_counts
 from te_norms.cli.bench.plan import DTYPE, OURS, Entrant, Row, Settings, Work, compiled, runnable
 
-LLAMA, VIT = CASES = ("llama1b-model", "vit-l-layers")
+LLAMA, VIT = "llama1b-model", "vit-l-layers"
+CASES = (LLAMA, VIT, *frozen.CASES)
 FUSED_HEAD, FP8_HEAD, VARYING = "fused head", "FP8 head", "varying length"
 _BATCH, _LENGTH, _IMAGES, _PATCHES = 4, 2048, 128, 197
 _STEPS_TO_SEE_EACH_BUCKET = 32  # cuDNN plans each padded length once; bf16 meets a new length on most steps
@@ -123,3 +125,4 @@ def rows(settings: Settings) -> Iterator[Row]:
         yield Row(
             VIT, (_IMAGES, _PATCHES, width), entrants, functools.partial(_vit_layers, width, settings), False, 0.2
         )
+    yield from frozen.rows(settings)

@@ -19,8 +19,8 @@ PEERS = {
     "liger": "liger_kernel.ops",
     "compile": "torch._inductor.compile_fx",
 }
-_MODULES = PEERS | {"transformers": "transformers.models.llama.modeling_llama"}
-_DISTRIBUTIONS = ("triton", "transformer-engine", "torchao", "liger-kernel", "transformers")
+_MODULES = PEERS | {"transformers": "transformers.models.llama.modeling_llama", "peft": "peft"}
+_DISTRIBUTIONS = ("triton", "transformer-engine", "torchao", "liger-kernel", "transformers", "peft")
 
 
 def _import_failure(module: str) -> str | None:

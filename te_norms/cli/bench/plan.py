@@ -75,6 +75,7 @@ class Work(NamedTuple):
     calls: Sequence[Call]  # one for each set of buffers
     forward: Callable[[], Sequence[Tensor]] | None = None  # given where the memory held for backward is wanted
     reports_peak: bool = False  # the GPU holds nothing but what this contender needs
+    own_bytes: int | None = None  # or else it holds others too, and this much of its memory is this contender's
 
 
 class Row(NamedTuple):

@@ -154,8 +154,9 @@ def _peak_mib(work: Work, device: torch.device) -> float | None:
         return None
     gc.collect()  # the model that an earlier row shared
     torch.cuda.reset_peak_memory_stats(device)
+    of_others = 0 if work.own_bytes is None else torch.cuda.memory_allocated(device) - work.own_bytes
     work.calls[0]()
-    return torch.cuda.max_memory_allocated(device) / MIB
+    return (torch.cuda.max_memory_allocated(device) - of_others) / MIB
 
 
 def measure(row: Row, settings: Settings) -> list[Cell]:
