@@ -30,6 +30,9 @@ from te_norms.modules.mlp import LayerNormMLP
 from te_norms.modules.model_init import fp8_model_init, quantized_model_init
 from te_norms.modules.norm import LayerNorm, RMSNorm
 from te_norms.modules.poly_norm import PolyNorm
+from te_norms.modules.tools.checkpoints.exporting import export, fp8_state_dict
+from te_norms.modules.tools.checkpoints.loading import load_pretrained
+from te_norms.modules.tools.checkpoints.plain_save import decode_for_save_pretrained
 from te_norms.modules.tools.comparison import compare
 from te_norms.modules.tools.graphs import make_graphed_callables
 from te_norms.modules.tools.lora_dispatch import accept_lora_targets
@@ -99,8 +102,10 @@ __all__ = [
     "compat",
     "convert",
     "cross_entropy",
+    "export",
     "fp8_autocast",
     "fp8_model_init",
+    "fp8_state_dict",
     "fused_add_rms_norm_",
     "get_default_recipe",
     "get_device_compute_capability",
@@ -111,6 +116,7 @@ __all__ = [
     "is_nvfp4_available",
     "layer_norm",
     "linear_cross_entropy",
+    "load_pretrained",
     "load_scaling_state_dict",
     "make_graphed_callables",
     "moe_permute",
@@ -141,6 +147,7 @@ __all__ = [
 
 register_moved_modules()
 accept_lora_targets()
+decode_for_save_pretrained()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -10,6 +10,7 @@ from te_norms import __version__
 COMMANDS = {
     "run": "run a program with te_norms in the place of Transformer Engine",
     "train": "train a small language model, to compare recipes",
+    "export": "write a transformers checkpoint in FP8, for vLLM, SGLang or transformers",
     "bench": "time the kernels and modules beside the peers that are installed",
     "check": "run the core properties on this device",
     "doctor": "show versions, the device, and how kernels, GEMMs and each recipe run on it",
