@@ -20,8 +20,10 @@ import torch  # noqa: E402
 import te_norms as te  # noqa: E402
 from te_norms.activations.dispatch import activation_backward, activation_forward  # noqa: E402
 from te_norms.activations.types import ACTIVATIONS  # noqa: E402
+from te_norms.adapters.types import Pair, Placement  # noqa: E402
 from te_norms.gemm import direct, hopper  # noqa: E402
 from te_norms.gemm.availability import current_capabilities  # noqa: E402
+from te_norms.modules.block.adapter import Adapter  # noqa: E402
 from te_norms.norms.dispatch import norm_forward, norm_rebuild  # noqa: E402
 from te_norms.norms.types import NormOptions  # noqa: E402
 from te_norms.quantization.cast import cast, cast_joined  # noqa: E402
@@ -94,6 +96,19 @@ def run_experts(device: str) -> None:
     te.moe_unpermute(rows, places, weights, map_type="index").backward(x.detach())
 
 
+def run_stored_weights(device: str) -> None:
+    """Joined parts with two adapters, with dropout and without."""
+    for recipe, dropout in (("current", 0.0), ("blockwise", 0.1)):
+        with te.quantized_model_init(recipe=recipe):
+            parts = {"a": 128, "b": 256}
+            layer = te.Linear(WIDTH, 384, parameters_split=parts, params_dtype=torch.bfloat16, device=device)
+        pairs = [Pair(randn(rank, WIDTH, device=device), randn(130, rank, device=device)) for rank in (5, 72)]
+        adapters = tuple(Adapter(pair, Placement(2.0, row, dropout)) for pair, row in zip(pairs, (0, 254), strict=True))
+        with te.autocast(recipe=recipe):
+            y = layer.requires_grad_(False)(randn(ROWS, WIDTH, device=device), _adapters=adapters)
+        y.backward(y.detach())
+
+
 def run_scale_update(device: str) -> None:
     """From a loaded pending amax, since a step would bring cuBLAS under the sanitizer too."""
     layer = te.Linear(16, 16, device=device)
@@ -132,6 +147,7 @@ def launch_everything(device: str) -> set[str]:
         run_unpadded_casts(device)
         run_losses(device)
         run_experts(device)
+        run_stored_weights(device)
         run_scale_update(device)
     return {call.args[0].kernel.fn.__name__ for call in launches.call_args_list}
 

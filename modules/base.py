@@ -117,7 +117,7 @@ class FP8Module(RecipeHolder, Shardable):
         parallel, late_bias = self._parallel, None
         if is_first_microbatch is not None or fp8_output or self._deferred is not None:
             self._check_options(is_first_microbatch, fp8_output)
-        if quantized is not None and not quantized._has_dense and inputs.layers[0].down is not None:
+        if quantized is not None and not quantized._has_dense and inputs.layers[0].adapters:
             inputs, quantized = Inputs(quantized.dequantize(), inputs.layers), None  # an adapter reads the values
         if parallel is not None:
             inputs, quantized = parallel.local_inputs(inputs, quantized)

@@ -155,8 +155,7 @@ class Linear(_OneLayer):
         """
         x, quantized = (inp._anchor, inp) if isinstance(inp, QuantizedTensor) else (inp, None)
         layer, bias = self._layer()
-        if _adapters:
-            layer = layer.with_adapters(_adapters, self.out_features, compute_dtype(x))
+        layer = layer.with_adapters(_adapters)
         out = self._run(
             Inputs(x, (layer,)), is_first_microbatch, quantized=quantized, fp8_output=fp8_output, fp8_grad=fp8_grad
         ).output
@@ -237,9 +236,7 @@ class LayerNormLinear(NormLed, _OneLayer):
         added inside the norm's backward kernel.
         """
         layer, bias = self._layer()
-        if _adapters:
-            layer = layer.with_adapters(_adapters, self.out_features, compute_dtype(inp))
-        inputs = self._inputs(inp, (layer,), residual)
+        inputs = self._inputs(inp, (layer.with_adapters(_adapters),), residual)
         results = self._run(
             inputs, is_first_microbatch, return_input=return_residual, fp8_output=fp8_output, fp8_grad=fp8_grad
         )

@@ -75,7 +75,10 @@ def _recast(source: Spec, request: Request, parts: list[Matrix], scale: Tensor |
     if runs_kernels(first):
         _kernels().recast(source, request, parts, out, scale)
     elif holds_data(first):
-        values = [reference.dequantize(*part, source.block) for part in parts]
+        values = [
+            data.float() if scales is None else reference.dequantize(data, scales, source.block)
+            for data, scales in parts
+        ]
         write_outputs(torch.cat(values) if values[1:] else values[0], request, out, scale, None)
     return out
 
@@ -92,5 +95,8 @@ def recast(source: Spec, request: Request, data: Tensor, scale_inv: Tensor) -> O
 def recast_joined(
     source: Spec, request: Request, data: tuple[Tensor, ...], scale_inv: tuple[Tensor, ...], scale: Tensor | None
 ) -> Outputs:
-    """`recast` for matrices of one width, each below the one before. A given whole-tensor `scale` is used as it is."""
-    return _recast(source, request, list(map(Matrix, data, scale_inv)), scale)
+    """`recast` for matrices of one width, each below the one before. A given whole-tensor `scale` is used as it is.
+
+    Without any `scale_inv`, the codes are the values.
+    """
+    return _recast(source, request, list(map(Matrix, data, scale_inv or [None] * len(data))), scale)

@@ -96,7 +96,8 @@ def recast_kernel(
     run = first_col + tl.arange(0, TILE.cols // 32) * 32
     across = (run * 0 if BLOCK_COLS == 0 else run // BLOCK_COLS).to(tl.int64)
     codes = tl.zeros((TILE.rows, TILE.cols), tl.uint8)
-    factor = tl.zeros((TILE.rows, TILE.cols // 32), scale_inv[0].dtype.element_ty)
+    if scale_inv is not None:
+        factor = tl.zeros((TILE.rows, TILE.cols // 32), scale_inv[0].dtype.element_ty)
     for i in tl.static_range(len(data)):
         own = row if i == 0 else row - ends[(i + len(data) - 1) % len(data)]
         inside = ((own >= 0) & (row < ends[i]))[:, None]
@@ -104,13 +105,18 @@ def recast_kernel(
         if FORMAT.interleave > 1:
             offset = tl.max_contiguous(offset, (1, 8))  # the store's layout has as many in a thread
         codes = tl.load(data[i] + offset, inside & (col < cols)[None, :], other=codes)
-        down = own * 0 if BLOCK_ROWS == 0 else own // BLOCK_ROWS
-        scales = scale_inv[i] + down[:, None] * scale_strides[2 * i] + across[None, :] * scale_strides[2 * i + 1]
-        factor = tl.load(scales, inside & (run < cols)[None, :], other=factor)
-    values = decode(codes, ENCODING)
-    if factor.dtype == tl.uint8:
-        factor = tl.where(factor == 255, float("nan"), power_of_two(factor.to(tl.int32)))
-    values = tl.reshape(tl.reshape(values, (TILE.rows, TILE.cols // 32, 32)) * factor[:, :, None], values.shape)
+        if scale_inv is not None:
+            down = own * 0 if BLOCK_ROWS == 0 else own // BLOCK_ROWS
+            scales = scale_inv[i] + down[:, None] * scale_strides[2 * i] + across[None, :] * scale_strides[2 * i + 1]
+            factor = tl.load(scales, inside & (run < cols)[None, :], other=factor)
+    if FORMAT.native_cast and not ENCODING.fnuz and not INTERPRETED:  # in software, decoding would bound a transpose
+        values = codes.to(tl.float8e4nv if ENCODING.mantissa_bits == 3 else tl.float8e5, bitcast=True).to(tl.float32)
+    else:
+        values = decode(codes, ENCODING)
+    if scale_inv is not None:
+        if factor.dtype == tl.uint8:
+            factor = tl.where(factor == 255, float("nan"), power_of_two(factor.to(tl.int32)))
+        values = tl.reshape(tl.reshape(values, (TILE.rows, TILE.cols // 32, 32)) * factor[:, :, None], values.shape)
     store_tiles(
         (tl.where(mask, values, 0.0),), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT
     )
@@ -157,4 +163,12 @@ def recast(source: Spec, request: Request, parts: list[Matrix], out: Outputs, sc
     scale_strides = sum([(0, 0) if source.block == TENSOR else each.stride() for each in scales], ())
     ends = tuple(itertools.accumulate([part.data.shape[0] for part in parts]))
     plan = _recast_plan(source, request, scale is not None, capabilities(device))
-    plan.run((data, strides, scales, scale_strides, ends), ends[-1], cols, out, scale, None, device)
+    plan.run(
+        (data, strides, None if scales[0] is None else scales, scale_strides, ends),
+        ends[-1],
+        cols,
+        out,
+        scale,
+        None,
+        device,
+    )

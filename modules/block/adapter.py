@@ -1,98 +1,118 @@
-"""A low-rank adapter in a layer, which adds `x @ down.T @ up.T` to its result, in high precision.
+"""A layer's low-rank adapters, which run in high precision.
 
-The layer's own GEMM adds the second product, so its result and its input's gradient are each written once.
+The layer's own GEMM adds their second products, so its result and its input's gradient are each written once. Only
+dropout takes a pass over that gradient. A layer of experts has at most one adapter, and adds its products afterwards.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from te_norms.adapters.dispatch import adapter_backward, adapter_forward, add_dropped_gradient, factor_gradients
+from te_norms.adapters.types import LowRank, Pair, Placement, Wanted, slots
 from te_norms.gemm.grouped_plain import matmul_by_depth, matmul_by_rows
-from te_norms.gemm.matmul import RANK_PADDING
 from te_norms.quantization.groups import Groups
-from te_norms.runtime.internals import autocast_disabled
-from te_norms.runtime.ops import graph_entry
-from te_norms.runtime.shapes import as_matrix, row_count
-from te_norms.runtime.steps import from_torch
+from te_norms.runtime.checks import check_companion
+from te_norms.runtime.shapes import RANK_PADDING, row_count
+from te_norms.runtime.steps import from_torch, launched_together
 
 
 class Adapter(NamedTuple):
-    """One of a layer's adapters, as its owner holds it. For experts, both tensors are stacks."""
+    """As the owner of an adapter gives it."""
 
-    down: Tensor  # (rank, inputs)
-    up: Tensor  # (outputs, rank), for the rows of the layer's weight from `first_row` on
-    scaling: float
-    first_row: int = 0
+    pair: Pair
+    place: Placement
 
 
-class _Join(torch.autograd.Function):
-    """Each adapter gets ranks of its own, in which `up` is zero outside its rows."""
+class AdapterPlan(NamedTuple):
+    places: tuple[Placement, ...]
+    gradients: tuple[Pair, ...]  # by their dtypes
 
-    @staticmethod
-    def forward(ctx: Any, outputs: int, dtype: torch.dtype, places: Any, *factors: Tensor) -> tuple[Tensor, Tensor]:
-        downs, ups = factors[: len(places)], factors[len(places) :]
-        ctx.set_materialize_grads(False)
-        ctx.places, ctx.ranks = places, [each.shape[-2] for each in downs]
-        ctx.heights, padding = [each.shape[-2] for each in ups], -sum(ctx.ranks) % RANK_PADDING
-        down = torch.cat(downs, -2).to(dtype)
-        down = F.pad(down, (0, 0, 0, padding)) if padding else down
-        if len(ups) == 1 and not padding and ctx.heights[0] == outputs:
-            up = (ups[0] * places[0][0]).to(dtype).contiguous()
-        else:
-            up = down.new_zeros((*down.shape[:-2], outputs, down.shape[-2]))
-            for part, target, (scaling, _) in zip(ups, _Join.parts_of(ctx, up), places, strict=True):
-                target.copy_(part * scaling)
-        trains = ctx.needs_input_grad[3:]
-        frozen = [t for t, own in ((down, trains[: len(places)]), (up, trains[len(places) :])) if not any(own)]
-        ctx.mark_non_differentiable(*frozen)
-        return down, up
-
-    @staticmethod
-    def parts_of(ctx: Any, up: Tensor) -> list[Tensor]:
-        columns = up.split_with_sizes([*ctx.ranks, up.shape[-1] - sum(ctx.ranks)], -1)
-        return [each.narrow(-2, at[1], rows) for each, at, rows in zip(columns, ctx.places, ctx.heights, strict=False)]
-
-    @staticmethod
-    def backward(ctx: Any, down: Tensor | None, up: Tensor | None) -> tuple[Tensor | None, ...]:
-        downs: Sequence[Any] = [None] * len(ctx.ranks)
-        ups = downs
-        if down is not None:
-            downs = down.split_with_sizes([*ctx.ranks, down.shape[-2] - sum(ctx.ranks)], -2)[:-1]
-        if up is not None:
-            ups = [part * scaling for part, (scaling, _) in zip(_Join.parts_of(ctx, up), ctx.places, strict=True)]
-        return None, None, None, *downs, *ups
+    def needs(self) -> Pair:
+        """For each factor, the dtype of some adapter's gradient, if any has one."""
+        return Pair(*[next(filter(None, dtypes), None) for dtypes in zip(*self.gradients, strict=True)])
 
 
-@graph_entry
-def joined_adapters(adapters: tuple[Adapter, ...], outputs: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """`down` and `up` of the one adapter that does the work of all, in `dtype`, with their scalings in `up`."""
-    downs, ups, *places = zip(*adapters, strict=True)
-    return _Join.apply(outputs, dtype, tuple(zip(*places, strict=True)), *downs, *ups)
+class SavedAdapters(NamedTuple):
+    pairs: tuple[Pair, ...]
+    seed: Tensor | None
+    input: Any  # the layer's, if a gradient needs it and its producer does not rebuild it
+    inner: Any  # the first products, if a gradient needs them
 
 
-def _product(x: Tensor, factor: Tensor, transposes: bool) -> Tensor:
-    with autocast_disabled():
-        return torch.mm(as_matrix(x), factor.T if transposes else factor)
+def dropout_seed(adapters: tuple[Adapter, ...]) -> Tensor | None:
+    """From torch's generator, which checkpoints restore and CUDA graphs advance."""
+    if not any([adapter.place.dropout for adapter in adapters]):
+        return None
+    return torch.randint(2**30, (1,), dtype=torch.int32, device=adapters[0].pair.down.device)
 
 
-def _product_over_rows(a: Tensor, b: Tensor) -> Tensor:
-    with autocast_disabled():
-        return torch.mm(as_matrix(a).T, as_matrix(b))
+def one_for_experts(adapters: list[Adapter], dtype: torch.dtype) -> Adapter:
+    """The one adapter that does the work of all, as torch's grouped GEMM takes it."""
+    down = torch.cat([pair.down for pair, _ in adapters], 1)
+    up = torch.cat([pair.up * place.scaling for pair, place in adapters], 2)
+    padding = -down.shape[1] % RANK_PADDING
+    return Adapter(Pair(F.pad(down, (0, 0, 0, padding)).to(dtype), F.pad(up, (0, padding)).to(dtype)), Placement(1.0))
 
 
-def times(groups: Groups | None, x: Tensor, factor: Tensor, transposes: bool) -> Tensor:
-    """`x @ factor`, or `x @ factor.T`; with `groups`, by each row's own matrix of a stack."""
-    shape = row_count(x), factor.shape[-2 if transposes else -1]
-    if groups is None:
-        return from_torch(shape, x.dtype, _product, x, factor, transposes)
-    return matmul_by_rows(transposes, groups, x, factor, None, *shape)
+def check_adapters(pairs: tuple[Pair, ...], stack: tuple[int, ...], outputs: int, inputs: int, x: Tensor) -> None:
+    """A dense layer's adapter may serve only some of its outputs. `active_adapters` has checked which."""
+    for down, up in pairs:
+        rank, height = down.shape[-2], outputs if stack else min(up.shape[0], outputs)
+        check_companion("an adapter's first factor", down, (*stack, rank, inputs), x)
+        check_companion("an adapter's second factor", up, (*stack, height, rank), x)
 
 
-def summed_over_rows(groups: Groups | None, a: Tensor, b: Tensor) -> Tensor:
-    """`a.T @ b`, or that for each group."""
-    if groups is None:
-        return from_torch((a.shape[-1], b.shape[-1]), a.dtype, _product_over_rows, a, b)
-    return matmul_by_depth(a.dtype, groups, a, b)
+def _by_group(groups: Groups, x: Tensor, factor: Tensor, transposes: bool) -> Tensor:
+    return matmul_by_rows(transposes, groups, x, factor, None, row_count(x), factor.shape[1 if transposes else 2])
+
+
+def forward_term(
+    plan: AdapterPlan, groups: Groups | None, pairs: tuple[Pair, ...], seed: Tensor | None, x: Tensor, outputs: int
+) -> LowRank:
+    if groups is not None:
+        return LowRank(_by_group(groups, x, pairs[0].down, True), pairs[0].up)
+    downs, ups = zip(*pairs, strict=True)
+    return adapter_forward(plan.places, x, downs, ups, seed, outputs)
+
+
+def backward_term(
+    plan: AdapterPlan, groups: Groups | None, saved: SavedAdapters, dy: Tensor, for_input: bool
+) -> LowRank:
+    """It has no `right` unless the GEMM of the input's gradient is to add it."""
+    if groups is not None:
+        return LowRank(_by_group(groups, dy, saved.pairs[0].up, False), saved.pairs[0].down.mT)
+    return adapter_backward(plan.places, for_input and saved.seed is None, dy, *zip(*saved.pairs, strict=True))
+
+
+def plus_by_group(product: Tensor, groups: Groups, term: tuple[Tensor, ...]) -> Tensor:
+    if not term:
+        return product
+    return from_torch(product.shape, product.dtype, Tensor.add_, product, _by_group(groups, term[0], term[1], True))
+
+
+def plus_dropped(plan: AdapterPlan, saved: SavedAdapters, dx: Tensor, dinner: Tensor) -> Tensor:
+    assert saved.seed is not None
+    return add_dropped_gradient(plan.places, dx, dinner, tuple([pair.down for pair in saved.pairs]), saved.seed)
+
+
+def gradients(
+    plan: AdapterPlan, groups: Groups | None, saved: SavedAdapters, x: Any, dinner: Any, dy: Tensor
+) -> tuple[Pair, ...]:
+    if groups is not None:
+        down, up = plan.gradients[0]
+        return (
+            Pair(
+                down and matmul_by_depth(down, groups, dinner, x), up and matmul_by_depth(up, groups, dy, saved.inner)
+            ),
+        )
+    results, starts = [], slots([pair.down.shape[0] for pair in saved.pairs])
+    with launched_together("adapters"):
+        for number, (place, dtypes, (_, up)) in enumerate(zip(*plan, saved.pairs, strict=True)):
+            tensors, sizes = (x, dinner, dy, saved.inner, saved.seed), (starts[number], up.shape[1], up.shape[0])
+            results.append(
+                factor_gradients(Wanted(number, place, *dtypes), *tensors, *sizes) if any(dtypes) else Pair()
+            )
+    return tuple(results)

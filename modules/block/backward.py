@@ -9,7 +9,14 @@ from te_norms.activations.dispatch import activation_backward, grouped_activatio
 from te_norms.activations.types import NO_REBUILD
 from te_norms.gemm.stage import decoded
 from te_norms.modules.block.forward import activate, by_token
-from te_norms.modules.block.layer import Delivery, Layer, Rows, layer_backward, layer_forward_again, with_paired_weight
+from te_norms.modules.block.layer import (
+    Delivery,
+    Rows,
+    layer_backward,
+    layer_forward_again,
+    with_paired_weight,
+    without_gradients,
+)
 from te_norms.modules.block.plan import Plan
 from te_norms.modules.block.tensors import Inputs, Results, Routing, Saved, Source
 from te_norms.modules.parallel import column
@@ -105,6 +112,8 @@ def _check_parameters(saved: Saved, device: torch.device) -> None:
             check_saved("a weight", part, (part.shape[0] - surplus, *layer.weight_shape[1:]), device)
         for codes, _ in layer.stored:
             check_saved("a weight", codes, codes.shape, device)
+        for factor in sum(layer.adapters.pairs, ()) if layer.adapters is not None else ():
+            check_saved("an adapter", factor, factor.shape, device)
         check_saved("a bias", layer.bias, layer.weight_shape[:1], device)
     if saved.source is not None:
         check_saved("the input", saved.source.x, saved.input_shape, device)
@@ -125,7 +134,7 @@ def backward_pass(
     saved = saved._replace(layers=tuple(map(with_paired_weight, plan.layers, saved.layers)))
     if (incoming := grads.of_last_stage()) is not None:
         _check_parameters(saved, incoming.device)
-    first, others = Layer(), [Layer()] * (len(plan.layers) - 1)
+    first, *others = map(without_gradients, plan.layers)
     gradient, of_heads = None, None
     of_factors: Tensor | None = None
     with launched_together("sums"):

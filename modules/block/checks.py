@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from te_norms.gemm.grouped_stage import Grouping
+from te_norms.modules.block.adapter import check_adapters
 from te_norms.modules.block.expert_checks import check_experts
-from te_norms.modules.block.layer import Layer, check_adapter
+from te_norms.modules.block.layer import Layer
 from te_norms.modules.block.tensors import Inputs
 from te_norms.norms.stage import check_norm_arguments
 from te_norms.rope.stage import check_heads
@@ -26,7 +27,7 @@ def _check_layer(name: str, layer: Layer, width: int, x: Tensor) -> None:
         )
     check_same_device(name, weight, x)
     check_companion("the bias", layer.bias, weight.shape[:1], x)
-    check_adapter(layer, (), weight.shape[0], width, x)
+    check_adapters(layer.adapters, (), weight.shape[0], width, x)
 
 
 def _check(inputs: Inputs, gated: bool, heads: Heads | None, grouping: Grouping | None) -> None:

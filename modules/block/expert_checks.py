@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from te_norms.gemm.grouped_stage import Grouping
-from te_norms.modules.block.layer import Layer, check_adapter
+from te_norms.modules.block.adapter import check_adapters
+from te_norms.modules.block.layer import Layer
 from te_norms.modules.block.tensors import Inputs, Routing
 from te_norms.quantization.groups import SLAB
 from te_norms.runtime.checks import MAX_ROWS, check_companion, check_float_tensor, check_same_device
@@ -44,7 +45,7 @@ def _checked_outputs(name: str, layer: Layer, width: int, grouping: Grouping, x:
     check_same_device(name, weight, x)
     outputs = grouping.sizes(weight.shape)[0]
     check_companion("the bias", layer.bias, (experts, outputs), x)
-    check_adapter(layer, (experts,), outputs, width, x)
+    check_adapters(layer.adapters, (experts,), outputs, width, x)
     return outputs
 
 

@@ -76,7 +76,8 @@ def _with_deferred_weights(ctx: Any, wanted: Inputs) -> Inputs:
         weights = [None if early else layer.weight for layer, early in pairs]
         ctx.queued_early = [early and not layer.weight for layer, early in pairs]
     else:
-        weights = [layer.weight for layer in Inputs.from_flat(ctx.context.plan.gradient_dtypes).layers]
+        plan = ctx.context.plan
+        weights = [layer.weight for layer in Inputs.from_flat(plan.gradient_dtypes, plan.call.kinds).layers]
         ctx.queued_early = [not layer.weight for layer in wanted.layers]
     return wanted._replace(
         layers=tuple(each._replace(weight=at) for each, at in zip(wanted.layers, weights, strict=True))
@@ -85,12 +86,21 @@ def _with_deferred_weights(ctx: Any, wanted: Inputs) -> Inputs:
 
 def _plan_for_this_pass(ctx: Any) -> Plan:
     plan = ctx.context.plan
-    wanted = demanded(ctx, plan.gradient_dtypes)
+    wanted = demanded(ctx, plan.gradient_dtypes, plan.call.kinds)
     if ctx.context.defers:
         wanted = _with_deferred_weights(ctx, wanted)
     ctx.is_weight_pass, ctx.has_run = ctx.has_run and not ctx.had_weights, True
     ctx.had_weights = any(layer.weight for layer in wanted.layers)
     return plan.for_gradients(wanted.flat())
+
+
+def _results(plan: Plan, inputs: Inputs, slots: Slots) -> Results:
+    return forward_pass(plan, inputs, slots)[0]
+
+
+def without_autograd(context: Context, inputs: Described) -> Results:
+    """For a call that no gradient can reach, as in generation, which host time bounds."""
+    return replayed(_results, (context.plan,), context.device, inputs, context.slots)
 
 
 class Block(torch.autograd.Function):

@@ -12,8 +12,12 @@ from te_norms.quantization.cast import cast_joined
 from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.slots import Slot
 from te_norms.runtime.checks import check_companion, check_float_tensor
+from te_norms.runtime.device import capturing
+from te_norms.runtime.internals import dispatch_mode_count, function_transform_active
 from te_norms.runtime.ops import graph_entry
 from te_norms.runtime.steps import from_torch
+
+_SHARED: dict[Any, Tensor] = {}  # a stand-in that takes no gradient serves all weights of its kind
 
 
 def _joined_kind(parts: Sequence[Tensor]) -> tuple[tuple[int, ...], torch.dtype]:
@@ -24,6 +28,10 @@ def _joined_kind(parts: Sequence[Tensor]) -> tuple[tuple[int, ...], torch.dtype]
 def _without_values(parts: Sequence[Tensor]) -> Tensor:
     shape, dtype = _joined_kind(parts)
     return torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=parts[0].device)
+
+
+def _takes_gradient(parts: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any([part.requires_grad for part in parts])
 
 
 class _Join(torch.autograd.Function):
@@ -39,15 +47,25 @@ class _Join(torch.autograd.Function):
 
 
 @graph_entry
-def stand_in_for(parts: tuple[Tensor, ...]) -> Tensor:
-    """A tensor that has the joined weight's shape and takes its gradient, but holds no values."""
+def _checked_stand_in(parts: tuple[Tensor, ...]) -> Tensor:
     first = parts[0]
     check_float_tensor("a part of the weight", first)
     for part in parts if parts[1:] else ():
         check_companion("a part of the weight", part, (*part.shape[:1], first.shape[-1]), first)
-    if torch.is_grad_enabled() and any([part.requires_grad for part in parts]):
-        return _Join.apply(*parts)
-    return _without_values(parts)
+    return _Join.apply(*parts) if _takes_gradient(parts) else _without_values(parts)
+
+
+def stand_in_for(parts: tuple[Tensor, ...]) -> Tensor:
+    """A tensor that has the joined weight's shape and takes its gradient, but holds no values."""
+    if torch.compiler.is_compiling() or dispatch_mode_count() or _takes_gradient(parts):
+        return _checked_stand_in(parts)
+    kinds = tuple([(type(part), part.shape, part.dtype, part.device) for part in parts])
+    if (stand_in := _SHARED.get(kinds)) is None:
+        with torch.inference_mode(False), torch.no_grad():
+            stand_in = _checked_stand_in(parts)
+        if not (capturing(stand_in.device) or function_transform_active()):
+            _SHARED[kinds] = stand_in
+    return stand_in
 
 
 def prepare_parts(request: Request, parts: Sequence[Tensor], slot: Slot) -> Outputs:

@@ -1,11 +1,12 @@
 """Tells each layer's kind from its tensors, and takes apart the weights that are stored in FP8."""
 
+from typing import Any
+
 from torch import Tensor
 
 from te_norms.modules.block.joining import stand_in_for
 from te_norms.modules.block.layer import Layer
-from te_norms.modules.block.plan import LayerKind
-from te_norms.modules.block.tensors import Inputs
+from te_norms.modules.block.tensors import Inputs, LayerKind
 from te_norms.quantization.outputs import Matrix
 from te_norms.quantization.spec import BLOCK_2D, TENSOR
 from te_norms.quantization.weight import FP8Weight
@@ -25,23 +26,24 @@ def _stored(weight: Tensor) -> Matrix | None:
 
 
 def _taken_apart(layer: Layer) -> tuple[Layer, LayerKind]:
-    sources, adapted = layer.sources(), layer.down is not None
-    weights = [part for part in sources if isinstance(part, FP8Weight)]
-    if not weights:
-        return layer, LayerKind(None, adapted)
-    stored = tuple([_stored(part) for part in sources])
-    if any([part is None for part in stored]) or any([part.spec.block != weights[0].spec.block for part in weights]):
-        warn_of_slow_path("a layer's weight is only partly in FP8, or in unlike forms, so it is decoded on every call")
-        plain = Layer.joined(tuple([part.clone() if isinstance(part, FP8Weight) else part for part in sources]), None)
-        return Layer(plain.weight, layer.bias, layer.down, layer.up, None, plain.parts), LayerKind(None, adapted)
-    weight = layer.weight if sources[1:] else stand_in_for(sources)
-    return Layer(weight, layer.bias, layer.down, layer.up, None, (), stored), LayerKind(weights[0].spec, adapted)  # type: ignore[arg-type]
+    weight, parts, spec = layer.weight, layer.parts, None
+    sources: Any = parts if parts[1:] else (weight,)
+    stored: Any = ()
+    if FP8Weight in [type(part) for part in sources]:
+        stored = tuple([_stored(part) for part in sources])
+        if all([each is not None for each in stored]) and len({part.spec.block for part in sources}) == 1:
+            weight, parts, spec = weight if parts[1:] else stand_in_for(sources), (), sources[0].spec
+        else:
+            warn_of_slow_path("a layer's weight is only partly in FP8, or in unlike forms, so each call decodes it")
+            plain = Layer.joined(tuple([each.clone() if type(each) is FP8Weight else each for each in sources]), None)
+            weight, parts, stored = plain.weight, plain.parts, ()
+    return Layer(weight, layer.bias, layer.adapters, None, parts, stored, layer.seed), LayerKind(spec, layer.places)
 
 
 def with_plain_tensors(inputs: Inputs) -> tuple[Inputs, tuple[LayerKind, ...]]:
-    """`inputs` with no `FP8Weight`, and the `kinds` of its call."""
+    """`inputs` with no `FP8Weight` and no options, and the `kinds` of its call."""
     for layer in inputs.layers:
-        if layer.down is not None or FP8Weight in [type(part) for part in layer.parts or (layer.weight,)]:
+        if layer.adapters or FP8Weight in [type(part) for part in layer.parts or (layer.weight,)]:
             pairs = [_taken_apart(each) for each in inputs.layers]
             return Inputs(inputs.x, tuple([pair[0] for pair in pairs]), *inputs[2:]), tuple([pair[1] for pair in pairs])
     return inputs, ()

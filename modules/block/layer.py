@@ -4,15 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
+from te_norms.adapters.types import LowRank, Pair, Placement
 from te_norms.gemm import grouped_stage, stage
 from te_norms.gemm.grouped_stage import Grouping
 from te_norms.gemm.matmul import Factors
 from te_norms.gemm.stage import LinearPlan
 from te_norms.modules.block import adapter, stored
-from te_norms.modules.block.adapter import Adapter, joined_adapters
+from te_norms.modules.block.adapter import Adapter, AdapterPlan, SavedAdapters, dropout_seed
 from te_norms.modules.block.joining import prepare_parts, stand_in_for
 from te_norms.modules.parallel import column
 from te_norms.modules.parallel.collectives import pair_halves
@@ -22,9 +22,7 @@ from te_norms.quantization.groups import Groups
 from te_norms.quantization.outputs import Matrix, Outputs, Request
 from te_norms.quantization.slots import Slot
 from te_norms.quantization.spec import Spec
-from te_norms.runtime.checks import check_companion
 from te_norms.runtime.shapes import reshaped
-from te_norms.runtime.steps import from_torch
 
 _Upstream = TypeVar("_Upstream")
 # Takes the GEMM of a weight's gradient and its two operands, and returns what autograd should get.
@@ -36,18 +34,19 @@ class Layer(NamedTuple):
 
     weight: Any = None
     bias: Any = None
-    down: Any = None  # the factors of its adapter
-    up: Any = None
+    adapters: tuple[Pair, ...] = ()
     operand: Outputs | None = None  # the weight as its GEMMs read it, if that is ready
     parts: tuple[Tensor, ...] = ()  # the parameters that the weight was made from
     stored: tuple[Matrix, ...] = ()  # in their place, if they are in FP8: the codes and the scales of each
+    seed: Tensor | None = None  # of the adapters' dropout
+    places: tuple[Placement, ...] = ()  # of the adapters, until they have gone into the call's options
 
     @classmethod
     def joined(cls, weights: tuple[Tensor, ...], bias: Tensor | None) -> "Layer":
         """The layer whose weight is `weights`, one above the other."""
         if len(weights) == 1:
             return cls(weights[0], bias)
-        return cls(stand_in_for(weights), bias, None, None, None, weights)
+        return cls(stand_in_for(weights), bias, (), None, weights)
 
     def sources(self) -> tuple[Tensor, ...]:
         """What holds the weight's values."""
@@ -57,20 +56,15 @@ class Layer(NamedTuple):
 
     def with_tensors(self, weight: Any, bias: Any) -> "Layer":
         """Not `_replace`: in torch 2.11 Dynamo cannot pass its result to a `graph_entry`."""
-        return Layer(weight, bias, self.down, self.up, self.operand, self.parts, self.stored)
+        return Layer(weight, bias, self.adapters, self.operand, self.parts, self.stored, self.seed, self.places)
 
-    def with_adapters(self, adapters: tuple[Adapter, ...], outputs: int, dtype: torch.dtype) -> "Layer":
+    def with_adapters(self, adapters: tuple[Adapter, ...]) -> "Layer":
         if not adapters:
             return self
-        down, up = joined_adapters(adapters, outputs, dtype)
-        return Layer(self.weight, self.bias, down, up, self.operand, self.parts, self.stored)
-
-
-def check_adapter(layer: Layer, stack: tuple[int, ...], outputs: int, inputs: int, x: Tensor) -> None:
-    if layer.down is not None:
-        rank = layer.down.shape[-2]
-        check_companion("the adapter's first factor", layer.down, (*stack, rank, inputs), x)
-        check_companion("the adapter's second factor", layer.up, (*stack, outputs, rank), x)
+        pairs, places = tuple([each.pair for each in adapters]), tuple([each.place for each in adapters])
+        return Layer(
+            self.weight, self.bias, pairs, self.operand, self.parts, self.stored, dropout_seed(adapters), places
+        )
 
 
 class LayerPlan(NamedTuple):
@@ -80,13 +74,7 @@ class LayerPlan(NamedTuple):
     sharding: Sharding | None = None  # only if the layer is column-parallel
     grouping: Grouping | None = None  # only if it has a weight for each of several experts
     stored: Spec | None = None  # only if its weight is stored in FP8
-
-
-class SavedAdapter(NamedTuple):
-    down: Any = None
-    up: Any = None
-    input: Any = None  # the layer's, in high precision; None if its producer rebuilds it
-    inner: Any = None  # `input @ down.T`
+    adapters: AdapterPlan | None = None
 
 
 class SavedLayer(NamedTuple):
@@ -100,7 +88,7 @@ class SavedLayer(NamedTuple):
     weight_scale: Tensor | None = None
     bias: Tensor | None = None
     stored: tuple[Matrix, ...] = ()  # in place of those parts
-    adapter: SavedAdapter | None = None
+    adapters: SavedAdapters | None = None
 
 
 class Rows(NamedTuple):
@@ -138,13 +126,6 @@ def with_operand(plan: LayerPlan, layer: Layer, slot: Slot) -> Layer:
     return layer if layer.operand else layer._replace(operand=weight_operand(plan, plan.gemms.weight, layer, slot))
 
 
-def _plus_grouped(product: Tensor, groups: Groups, factors: Factors) -> Tensor:
-    if not factors:
-        return product
-    added = adapter.times(groups, factors[0], factors[1], True)
-    return from_torch(product.shape, product.dtype, Tensor.add_, product, added)
-
-
 def _forward_product(
     plan: LayerPlan, rows: Rows, shape: Any, x: Outputs, weight: Outputs, bias: Any, factors: Factors = ()
 ) -> Tensor:
@@ -152,7 +133,7 @@ def _forward_product(
         return stage.forward_product(plan.gemms, x, weight, bias, rows.size, *shape, factors=factors)
     sizes = rows.size, *plan.grouping.sizes(shape)
     out = grouped_stage.forward_product(plan.gemms, plan.grouping, rows.groups, x, weight, bias, *sizes)
-    return _plus_grouped(out, rows.groups, factors)
+    return adapter.plus_by_group(out, rows.groups, factors)
 
 
 def _input_product(
@@ -162,7 +143,7 @@ def _input_product(
         return stage.input_gradient(plan.gemms, gradient, weight, rows.size, *shape, factors=factors)
     sizes = rows.size, *plan.grouping.sizes(shape)
     dx = grouped_stage.input_gradient(plan.gemms, plan.grouping, rows.groups, gradient, weight, *sizes)
-    return _plus_grouped(dx, rows.groups, factors)
+    return adapter.plus_by_group(dx, rows.groups, factors)
 
 
 def _weight_product(plan: LayerPlan, rows: Rows, shape: Any, gradient: Matrix, x: Matrix) -> Tensor:
@@ -195,21 +176,20 @@ def layer_forward(
         bias = layer.bias if plan.runs_again else None
         saved = saved._replace(weight_parts=parts, weight_scale=weight.scale, bias=bias, stored=layer.stored)
     factors: Factors = ()
-    if layer.down is not None:
-        factors = adapter.times(rows.groups, x.dense, layer.down, True), layer.up
-        saved = saved._replace(adapter=_saved_adapter(gemms, layer, x.dense, factors[0]))
+    if plan.adapters is not None:
+        factors = adapter.forward_term(
+            plan.adapters, rows.groups, layer.adapters, layer.seed, x.dense, saved.weight_shape[0]
+        )
+        saved = saved._replace(adapters=_saved_adapters(gemms, layer, x.dense, factors[0]))
+        factors = tuple(factors)
     product = _forward_product(plan, rows, saved.weight_shape, x, weight, layer.bias, factors)
     return _as_requested(request, product), saved
 
 
-def _saved_adapter(gemms: LinearPlan, layer: Layer, x: Tensor, inner: Tensor) -> SavedAdapter:
+def _saved_adapters(gemms: LinearPlan, layer: Layer, x: Tensor, inner: Tensor) -> SavedAdapters | None:
     needs, is_rebuilt = gemms.needs, gemms.input_rebuild is not None and gemms.input_rebuild.dense
-    return SavedAdapter(
-        layer.down if needs.input else None,
-        layer.up if needs.input or needs.down else None,
-        x if needs.down and not is_rebuilt else None,
-        inner if needs.up else None,
-    )
+    kept = x if needs.down and not is_rebuilt else None, inner if needs.up else None
+    return SavedAdapters(layer.adapters, layer.seed, *kept) if needs.input or needs.down or needs.up else None
 
 
 def with_paired_weight(plan: LayerPlan, saved: SavedLayer) -> SavedLayer:
@@ -230,14 +210,19 @@ def layer_forward_again(plan: LayerPlan, saved: SavedLayer, x: Outputs, rows: Ro
 
 
 def _input_gradient(
-    plan: LayerPlan, saved: SavedLayer, gradient: Outputs, rows: Rows, inner: Tensor | None, input_shape: Any
+    plan: LayerPlan, saved: SavedLayer, gradient: Outputs, rows: Rows, term: LowRank, input_shape: Any
 ) -> Tensor:
-    """`inner` is the gradient of the adapter's first product."""
+    """`term` is what the adapters add."""
     gemms = plan.gemms
     weight = saved.weight or gemms.for_backward(_cast_weight_again(plan, saved, gemms.weight_rebuild))  # type: ignore[arg-type]
-    factors = () if inner is None or saved.adapter is None else (inner, saved.adapter.down.mT)
-    dx = _input_product(plan, rows, saved.weight_shape, gradient, weight, factors)
+    dx = _input_product(plan, rows, saved.weight_shape, gradient, weight, () if term.right is None else tuple(term))
+    if plan.adapters is not None and saved.adapters is not None and term.right is None:
+        dx = adapter.plus_dropped(plan.adapters, saved.adapters, dx, term.left)
     return dx if plan.sharding is None else column.reduce_input_gradient(plan.sharding, dx, input_shape)
+
+
+def without_gradients(plan: LayerPlan) -> Layer:
+    return Layer() if plan.adapters is None else Layer(adapters=(Pair(),) * len(plan.adapters.places))
 
 
 def layer_backward(
@@ -255,22 +240,18 @@ def layer_backward(
     `producer_backward` gets the input's gradient as `request` asks for it. It returns its own gradients, and the input
     as `input_rebuild` asks for it: the producer's backward reads its source anyway, so forward need not save that copy.
     """
-    needs, low_rank = plan.gemms.needs, saved.adapter
-    dinner = dweight = ddown = dup = None
-    if low_rank is not None and (needs.input or needs.down):
-        dinner = adapter.times(rows.groups, gradient.dense, low_rank.up, False)
-    if low_rank is not None and needs.up:
-        dup = adapter.summed_over_rows(rows.groups, gradient.dense, low_rank.inner)
+    needs, adapted, term = plan.gemms.needs, saved.adapters, LowRank(None, None)
+    if plan.adapters is not None and adapted is not None and (needs.input or needs.down):
+        term = adapter.backward_term(plan.adapters, rows.groups, adapted, gradient.dense, needs.input)
     upstream, rebuilt = producer_backward(
-        _as_requested(request, _input_gradient(plan, saved, gradient, rows, dinner, input_shape))
-        if needs.input
-        else None
+        _as_requested(request, _input_gradient(plan, saved, gradient, rows, term, input_shape)) if needs.input else None
     )
-    if low_rank is not None and dinner is not None and needs.down:
-        x = rebuilt.dense if low_rank.input is None else low_rank.input  # type: ignore[union-attr]
-        ddown = adapter.summed_over_rows(rows.groups, dinner, x)
+    dweight, pairs = None, without_gradients(plan).adapters
+    if plan.adapters is not None and adapted is not None and (needs.down or needs.up):
+        x = rebuilt.dense if adapted.input is None and rebuilt is not None else adapted.input
+        pairs = adapter.gradients(plan.adapters, rows.groups, adapted, x, term.left, gradient.dense)
     if needs.weight is not None:
         left, right = gradient.for_backward(), saved.input or plan.gemms.for_backward(rebuilt)  # type: ignore[arg-type]
         multiply = functools.partial(_weight_product, plan, rows, saved.weight_shape, left, right)
         dweight = multiply() if deliver is None else deliver(multiply, (left.data, right.data))
-    return upstream, Layer(dweight, gradient.column_sums, ddown, dup)
+    return upstream, Layer(dweight, gradient.column_sums, pairs)

@@ -5,27 +5,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from te_norms.adapters.types import Pair
 from te_norms.modules.block.layer import Layer
-from te_norms.modules.block.tensors import Inputs
+from te_norms.modules.block.tensors import Inputs, LayerKind
 from te_norms.runtime.internals import backward_keeps_graph, current_node, is_demanded, is_returned, is_tracing
 from te_norms.runtime.ops import effect
 
 
-def _if_demanded(dtype: Any, node: Any) -> Any:
-    return dtype if is_demanded(node) else None
+def _demanded_of_layer(nodes: Layer, dtypes: Layer) -> Layer:
+    pairs = zip(nodes.adapters, dtypes.adapters, strict=True)
+    adapters = tuple([pair if any(map(is_demanded, own)) else Pair() for own, pair in pairs])
+    if is_demanded(nodes.weight):
+        return Layer(dtypes.weight, dtypes.bias, adapters)
+    return Layer(None, dtypes.bias if is_demanded(nodes.bias) else None, adapters)
 
 
-def demanded(node: Any, dtypes: tuple[torch.dtype | None, ...]) -> Inputs:
+def demanded(node: Any, dtypes: tuple[torch.dtype | None, ...], kinds: tuple[LayerKind, ...]) -> Inputs:
     """Of the gradients with these flat `dtypes`, the dtypes of those that this pass through `node` needs.
 
     Asking about one that `autograd.grad` returns is slow, so gradients that one kernel writes together count as one.
     """
-    edges, wanted = (each for each, _ in node.next_functions if each is not None), Inputs.from_flat(dtypes)
-    nodes = Inputs.from_flat([dtype and next(edges) for dtype in dtypes])
-    layers = [
-        each if is_demanded(layer.weight) else Layer(None, *map(_if_demanded, each[1:4], layer[1:4]))
-        for layer, each in zip(nodes.layers, wanted.layers, strict=True)
-    ]
+    edges, wanted = (each for each, _ in node.next_functions if each is not None), Inputs.from_flat(dtypes, kinds)
+    nodes = Inputs.from_flat([dtype and next(edges) for dtype in dtypes], kinds)
+    layers = list(map(_demanded_of_layer, nodes.layers, wanted.layers))
     upstream = any(map(is_demanded, (nodes.x, nodes.residual, nodes.norm_weight, nodes.norm_bias)))
     if upstream:
         return wanted._replace(layers=tuple(layers))

@@ -10,9 +10,10 @@ import torch
 from te_norms.activations.types import Activation
 from te_norms.gemm.grouped_stage import Grouping, in_slabs
 from te_norms.gemm.stage import LinearPlan, Needs, plan_linear, rounding_request, with_adapter
+from te_norms.modules.block.adapter import AdapterPlan
 from te_norms.modules.block.layer import LayerPlan
 from te_norms.modules.block.stored import warn_unless_exact
-from te_norms.modules.block.tensors import NO_HEADS, NO_ROUTING, Inputs
+from te_norms.modules.block.tensors import NO_HEADS, NO_ROUTING, Inputs, LayerKind
 from te_norms.modules.parallel.sharding import Sharding
 from te_norms.norms.types import GradientDtypes, NormOptions
 from te_norms.quantization.formats import E4M3
@@ -24,6 +25,7 @@ from te_norms.rope.types import Heads
 from te_norms.runtime.device import Capabilities
 
 _HIDDEN_SPEC = Spec(E4M3, MX_BLOCK, "ceil")
+_PLAIN = LayerKind()
 _ALL_SET = GemmSlots(False, False, False)
 
 
@@ -39,14 +41,6 @@ class Structure(NamedTuple):
     sm_margin: int = 0
     sharding: Sharding | None = None  # only if the first layer is column-parallel
     grouping: Grouping | None = None  # only if the layers are those of experts; there is then no norm
-
-
-class LayerKind(NamedTuple):
-    stored: Spec | None = None  # of a weight that is stored in FP8
-    adapted: bool = False
-
-
-_PLAIN = LayerKind()
 
 
 class Call(NamedTuple):
@@ -85,7 +79,7 @@ def _of_kind(gemms: LinearPlan, kind: LayerKind, rebuild_input: bool, grouping: 
         warn_unless_exact(kind.stored, gemms.weight._replace(rowwise=not transposed))
         if gemms.weight_rebuild is not None and gemms.dgrad is None:  # the forward's FP8 is all that there is
             gemms = gemms._replace(weight_rebuild=Request(gemms.dtype, True))
-    return with_adapter(gemms, rebuild_input) if kind.adapted else gemms
+    return with_adapter(gemms, rebuild_input) if kind.places else gemms
 
 
 @functools.lru_cache(maxsize=4096)
@@ -100,7 +94,7 @@ def plan_block(
     structure, scheme, dtype = call.structure, call.scheme, call.dtype
     if structure.grouping is not None and scheme is not None and scheme.backward_override == "dequantized":
         raise NotImplementedError('experts do not support backward_override="dequantized"; "high_precision" works')
-    wanted = Inputs.from_flat(gradient_dtypes)
+    wanted = Inputs.from_flat(gradient_dtypes, call.kinds)
     unset = maybe_unset or (_ALL_SET,) * len(wanted.layers)
     norm_gradients = GradientDtypes(
         wanted.x, wanted.residual, wanted.norm_weight, wanted.norm_bias, structure.sm_margin
@@ -108,6 +102,13 @@ def plan_block(
     delayed = scheme is not None and scheme.delayed
     fused_dtype = torch.float32 if delayed else dtype  # Transformer Engine does not round before a delayed cast
     kinds = call.kinds or (_PLAIN,) * len(wanted.layers)
+    adapters = [
+        AdapterPlan(kind.places, layer.adapters) if kind.places else None
+        for kind, layer in zip(kinds, wanted.layers, strict=True)
+    ]
+    own_needs = [
+        (*layer[:2], *(each.needs() if each else ())) for each, layer in zip(adapters, wanted.layers, strict=True)
+    ]
     rebuilds = [kind.stored is not None or (call.holds_no_weights and not caches_weights) for kind in kinds]
     sharding = structure.sharding
     gathers = sharding if sharding is not None and sharding.sequence_dim is not None else None
@@ -117,7 +118,7 @@ def plan_block(
         scheme,
         device,
         dtype,
-        Needs(any((wanted.x, wanted.residual, wanted.norm_weight, wanted.norm_bias)), *wanted.layers[0][:4]),
+        Needs(any((wanted.x, wanted.residual, wanted.norm_weight, wanted.norm_bias)), *own_needs[0]),
         unset[0],
         input_dtype=torch.float32 if not structure.norm else dtype if structure.return_norm_output else fused_dtype,
         gradient_dtype=dtype if structure.activation or call.heads else torch.float32,
@@ -138,15 +139,19 @@ def plan_block(
     factor_gradient = (wanted.routing or NO_ROUTING).factors is not None
     needs_hidden = bool(call.heads and call.heads.norm and (any(first.needs) or any(head_gradients)))
     if structure.activation is not None:
-        needs = Needs(any(first.needs) or factor_gradient, *wanted.layers[1][:4])
+        needs = Needs(any(first.needs) or factor_gradient, *own_needs[1])
         second = plan_linear(scheme, device, dtype, needs, unset[1], fused_dtype, torch.float32, True, rebuilds[1])
-        others = [LayerPlan(_of_kind(second, kinds[1], True, structure.grouping), stored=kinds[1].stored)]
+        others = [
+            LayerPlan(
+                _of_kind(second, kinds[1], True, structure.grouping), stored=kinds[1].stored, adapters=adapters[1]
+            )
+        ]
         needs_hidden = any((needs.input, needs.weight, needs.down))
     runs_again = needs_hidden and structure.recompute_hidden
     hidden_in_fp8 = needs_hidden and structure.save_hidden_in_fp8 and scheme is not None
 
     gradient_spec = first.gradient.spec if call.fp8_grad else None
-    layers = LayerPlan(first, runs_again, call.holds_no_weights, sharding, stored=kinds[0].stored), *others
+    layers = LayerPlan(first, runs_again, call.holds_no_weights, sharding, None, kinds[0].stored, adapters[0]), *others
     if structure.grouping is not None:
         layers = tuple(each._replace(gemms=in_slabs(each.gemms), grouping=structure.grouping) for each in layers)
     return Plan(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_norms.modules.block.function import Block, Context, apply_to_plain_tensors, suits_whole_ops
+from te_norms.modules.block.function import Block, Context, apply_to_plain_tensors, suits_whole_ops, without_autograd
 from te_norms.modules.block.layer import weight_operand
 from te_norms.modules.block.plan import Call, Plan, plan_block
 from te_norms.modules.block.tensors import Inputs
@@ -99,7 +99,7 @@ def run_block(
     gradient_dtypes = tuple([t.dtype if training and t is not None and t.requires_grad else None for t in flat])
     deliveries = None
     if accumulations is not None or deferred is not None:
-        gradient_dtypes = with_main_grad_dtypes(gradient_dtypes, accumulations)
+        gradient_dtypes = with_main_grad_dtypes(gradient_dtypes, call.kinds, accumulations)
         deliveries = deliveries_for(inputs.layers, accumulations, deferred)
     casts = call.scheme is not None
     maybe_unset = sum([scaling.maybe_unset for scaling in scalings], ()) if scalings and casts else None
@@ -111,6 +111,7 @@ def run_block(
         # A reentrant checkpoint's recompute will find the cache filled, so its first forward records the amax.
         slots = _slots(scalings, may_see_backward() or calibrating) or _NO_SLOTS.nest
         inputs = _with_cached_weights(plan, inputs, weight_cache, slots)
+        described = described and describe(inputs)
     if training and not any(gradient_dtypes):
         for scaling in scalings:
             _end_step_without_gradient(inputs.x, scaling)
@@ -118,6 +119,8 @@ def run_block(
     states = [each.state for each in scalings if isinstance(each, EagerScaling) and each.state is not None]
     context = Context(plan, device, slots, states, deliveries, deferred is not None)
     if described is not None and described.nest is inputs and described.layouts is not None:
+        if not (training or inputs.x.requires_grad or call.structure.sharding):  # `x` may be among the results
+            return without_autograd(context, described)
         return apply_to_plain_tensors(context, described, *flat)
     if suits_whole_ops(context):
         planned_from = call, capabilities(device), gradient_dtypes, maybe_unset, weight_cache is not None

@@ -1,6 +1,5 @@
 """Weights that are stored in FP8, as the GEMMs read them. Each is kept once, so backward makes the transposed copy."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -13,7 +12,7 @@ from te_norms.quantization.spec import BLOCK_2D, TENSOR, Spec
 from te_norms.quantization.weight_codes import covers, decoded, grid_shape, regridded
 from te_norms.runtime.shapes import reshaped, round_up
 from te_norms.runtime.slow_paths import warn_once
-from te_norms.runtime.steps import from_torch
+from te_norms.runtime.steps import from_torch, zeros
 
 Parts = Sequence[Matrix]  # each with its grid of scales
 
@@ -38,13 +37,13 @@ def warn_unless_exact(source: Spec, request: Request) -> None:
         )
 
 
-def _ones(like: Tensor) -> Tensor:
-    return from_torch((1,), torch.float32, functools.partial(Tensor.new_ones, dtype=torch.float32), like, (1,))
+def _unscaled(like: Tensor) -> Tensor:
+    """A given scale that is unset counts as 1. Zeros, unlike ones, cost a replay no launch."""
+    return zeros(1, like.device)
 
 
 def _smallest_scale(*scales_inv: Tensor) -> Tensor:
-    largest = torch.cat(scales_inv).amax(0) if scales_inv[1:] else scales_inv[0][0]
-    return largest.reciprocal()
+    return torch.cat(scales_inv).amax(0).reciprocal_()
 
 
 def _transposed_grid(*grids: Tensor) -> Tensor:
@@ -69,14 +68,15 @@ def _transposed(source: Spec, request: Request, parts: Parts) -> Outputs:
     """Parts with a scale each take the largest. That rounds none that were cast together."""
     assert request.spec is not None
     (codes, grids), unscaled = zip(*parts, strict=True), Spec(source.dtype, TENSOR)
-    by_codes = request._replace(spec=unscaled, keep_scale=False)
-    if source.block == TENSOR:
+    by_codes = request._replace(spec=unscaled, keep_scale=False, scale_may_be_unset=False)
+    if source.block == TENSOR and parts[1:]:
         out = recast_joined(unscaled, by_codes, codes, grids, from_torch((1,), torch.float32, _smallest_scale, *grids))
         grid = reshaped(out.scale_inv, (1, 1))
     else:
-        one, shape = _ones(grids[0]), (grids[0].shape[1], sum([each.shape[0] for each in grids]))
-        out = recast_joined(unscaled, by_codes, codes, (one,) * len(parts), one)
-        grid = from_torch(shape, torch.float32, _transposed_grid, *grids)
+        out, grid = recast_joined(unscaled, by_codes, codes, (), _unscaled(codes[0])), grids[0]
+        if source.block != TENSOR:
+            shape = grid.shape[1], sum([each.shape[0] for each in grids])
+            grid = from_torch(shape, torch.float32, _transposed_grid, *grids)
     return Outputs(data_t=out.data_t, scale_inv_t=_as_gemm_reads(grid, source, request.spec, out.data_t.shape, True))
 
 
@@ -114,7 +114,7 @@ def stack_operand(source: Spec, parts: Parts, count: int, request: Request) -> O
         grid = from_torch((count, down, across), grid.dtype, _stacked_grid, transposes, count, *grids)
     if first.dim() == 2 or transposes or any([size % request.pad for size in first.shape[-2:]]):
         by_codes = request._replace(spec=Spec(source.dtype, TENSOR), keep_scale=False, scale_may_be_unset=False)
-        out = cast_stack(by_codes, tuple([part.data for part in parts]), count, _ones(grid))
+        out = cast_stack(by_codes, tuple([part.data for part in parts]), count, _unscaled(grid))
         first = out.data_t if transposes else out.data
     scale_inv = _as_gemm_reads(grid, source, spec, first.shape, True)
     return Outputs(data_t=first, scale_inv_t=scale_inv) if transposes else Outputs(None, first, scale_inv)

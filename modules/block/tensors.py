@@ -1,13 +1,15 @@
 """The tensors that go into a block, come out of it and are saved by it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from te_norms.adapters.types import Pair, Placement
 from te_norms.modules.block.layer import Layer, SavedLayer
 from te_norms.quantization.groups import Groups
 from te_norms.quantization.outputs import Matrix, Outputs
+from te_norms.quantization.spec import Spec
 from te_norms.rope.types import HeadTensors
 
 NO_HEADS = HeadTensors()
@@ -22,6 +24,17 @@ class Routing(NamedTuple):
 
 
 NO_ROUTING = Routing()
+
+
+class LayerKind(NamedTuple):
+    stored: Spec | None = None  # of a weight that is stored in FP8
+    places: tuple[Placement, ...] = ()  # of its adapters
+
+
+def _layers_of_kinds(flat: Sequence[Any], kinds: Sequence[LayerKind]) -> Iterator[Layer]:
+    items = iter(flat)
+    for kind in kinds:
+        yield Layer(next(items), next(items), tuple([Pair(next(items), next(items)) for _ in kind.places]))
 
 
 class Inputs(NamedTuple):
@@ -41,13 +54,15 @@ class Inputs(NamedTuple):
         flat = self.x, self.residual, self.norm_weight, self.norm_bias, *(self.heads or NO_HEADS).parameters()
         flat += ((self.routing or NO_ROUTING).factors,)
         for layer in self.layers:
-            flat += layer.weight, layer.bias, layer.down, layer.up
+            flat += layer.weight, layer.bias
+            for pair in layer.adapters:
+                flat += pair
         return flat
 
     @classmethod
-    def from_flat(cls, flat: Sequence[Any]) -> "Inputs":
+    def from_flat(cls, flat: Sequence[Any], kinds: Sequence[LayerKind] = ()) -> "Inputs":
         x, residual, norm_weight, norm_bias, query_weight, query_bias, key_weight, key_bias, factors, *others = flat
-        layers = tuple(map(Layer, others[::4], others[1::4], others[2::4], others[3::4]))
+        layers = tuple(_layers_of_kinds(others, kinds) if kinds else map(Layer, others[::2], others[1::2]))
         heads = HeadTensors(query_weight, query_bias, key_weight, key_bias)
         return cls(x, layers, residual, norm_weight, norm_bias, None, heads, Routing(factors=factors))
 

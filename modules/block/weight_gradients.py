@@ -43,11 +43,13 @@ def accumulation_for(layer: Layer, is_first_microbatch: bool | None) -> Accumula
     return Accumulation(tuple([_main_grad(part) for part in parts]), overwrite, parts)
 
 
-def with_main_grad_dtypes(dtypes: tuple[Any, ...], accumulations: Sequence[Accumulation] | None) -> tuple[Any, ...]:
+def with_main_grad_dtypes(
+    dtypes: tuple[Any, ...], kinds: Any, accumulations: Sequence[Accumulation] | None
+) -> tuple[Any, ...]:
     """The flat dtypes of a block's gradients, with each `main_grad`'s in place of its weight's."""
     if accumulations is None:
         return dtypes
-    wanted = Inputs.from_flat(dtypes)
+    wanted = Inputs.from_flat(dtypes, kinds)
     pairs = zip(wanted.layers, accumulations, strict=True)
     layers = [layer._replace(weight=grads[0].dtype) if grads else layer for layer, (grads, _, _) in pairs]
     return wanted._replace(layers=tuple(layers)).flat()

@@ -6,13 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from te_norms.modules.block.adapter import Adapter
 from te_norms.modules.conversion.converted_experts import ConvertedExperts
-from te_norms.modules.conversion.fallback import is_ordinary, is_ordinary_weight
+from te_norms.modules.conversion.fallback import is_ordinary
 from te_norms.modules.conversion.families import qualified_name
 from te_norms.modules.conversion.leaves import ConvertedLinear
 from te_norms.modules.conversion.ownership import forward_owner
-from te_norms.modules.conversion.steps import runs_plainly
 from te_norms.modules.conversion.structure import base_layer
 from te_norms.modules.conversion.swap import Swapped, can_unswap, original_class, swap, unswap
 from te_norms.modules.lora.merging import merging, unmerging
@@ -34,18 +32,15 @@ class _ConvertedWrapper(Swapped):
 
 
 class ConvertedLora(_ConvertedWrapper):
-    base_layer: Any
-
-    def fused_adapters(self, first_row: int = 0) -> tuple[Adapter, ...] | None:
-        """`None` if the base layer cannot run them."""
-        base = self.base_layer
-        if not (isinstance(base, ConvertedLinear) and is_ordinary_weight(base.weight) and runs_plainly(base)):
-            return None
-        return active_adapters(self, first_row)
+    def plain_base(self) -> ConvertedLinear | None:
+        base = self._modules["base_layer"]
+        return base if isinstance(base, ConvertedLinear) else None
 
     def forward(self, x: Tensor) -> Tensor:
-        adapters = self.fused_adapters() if is_ordinary(x) else None
-        return self._original.forward(self, x) if adapters is None else self.base_layer._adapted(x, adapters)
+        base = self.plain_base()
+        layer = base._plain_layer() if base is not None and is_ordinary(x) else None
+        adapters = None if layer is None else active_adapters(self, layer.weight.shape[0])
+        return self._original.forward(self, x) if base is None or adapters is None else base._adapted(x, adapters)
 
 
 class ConvertedParameterLora(_ConvertedWrapper):

@@ -18,13 +18,16 @@ from te_norms.modules.block.layer import Layer
 from te_norms.modules.block.plan import Structure
 from te_norms.modules.block.tensors import Inputs, Results
 from te_norms.modules.conversion.adapted import ConvertedLora
-from te_norms.modules.conversion.fallback import flags_hold, is_ordinary, is_ordinary_weight, value_at
+from te_norms.modules.conversion.fallback import flags_hold, is_ordinary, value_at
 from te_norms.modules.conversion.families import GATED, Path
 from te_norms.modules.conversion.leaves import ConvertedLinear, ConvertedNorm
+from te_norms.modules.conversion.ownership import runs_plainly
 from te_norms.modules.conversion.plans import MASK, TABLES, Attention, Branch, Mlp
-from te_norms.modules.conversion.steps import applied, runs_plainly
+from te_norms.modules.conversion.steps import applied
 from te_norms.modules.conversion.swap import original_class
+from te_norms.modules.lora.reading import active_adapters
 from te_norms.norms.types import NormOptions
+from te_norms.quantization.weight import FP8Weight
 from te_norms.rope.types import Heads, HeadTensors
 from te_norms.runtime.internals import dispatch_mode_count, run_forward_hooks
 
@@ -43,29 +46,42 @@ class Joined(NamedTuple):
     """Linear layers that run as one, with the adapters of the wrappers around them."""
 
     linears: tuple[ConvertedLinear, ...]
+    layers: tuple[Layer, ...]
     adapters: tuple[Adapter, ...]
-    outputs: int
+
+    def as_one(self) -> Layer:
+        layer = self.layers[0]
+        if self.layers[1:]:
+            bias = None if layer.bias is None else torch.cat([each.bias for each in self.layers])
+            layer = Layer.joined(tuple([each.weight for each in self.layers]), bias)
+        return layer.with_adapters(self.adapters)
+
+
+def _continues(layer: Layer, first: Layer) -> bool:
+    """Whether its weight can follow that of `first`, in one GEMM."""
+    alike = isinstance(layer.weight, FP8Weight) == isinstance(first.weight, FP8Weight)
+    return alike and (layer.bias is None) == (first.bias is None) and layer.weight.device == first.weight.device
 
 
 def _plain_linears(parent: nn.Module, paths: Sequence[Path]) -> Joined | None:
     """If they can be one layer."""
     linears: list[ConvertedLinear] = []
+    layers: list[Layer] = []
     adapters: tuple[Adapter, ...] = ()
-    outputs = 0
     for path in paths:
-        linear = value_at(parent, path)
-        if isinstance(linear, ConvertedLora):
-            own = linear.fused_adapters(outputs) if runs_plainly(linear) else None
+        child = value_at(parent, path)
+        linear: Any = child.plain_base() if isinstance(child, ConvertedLora) and runs_plainly(child) else child
+        layer = linear._plain_layer() if isinstance(linear, ConvertedLinear) else None
+        if layer is None or (layers and not (linear._runs_like(linears[0]) and _continues(layer, layers[0]))):
+            return None
+        if linear is not child:
+            own = active_adapters(child, layer.weight.shape[0], sum([each.weight.shape[0] for each in layers]))
             if own is None:
                 return None
-            linear, adapters = linear.base_layer, adapters + own
-        elif not (isinstance(linear, ConvertedLinear) and is_ordinary_weight(linear.weight) and runs_plainly(linear)):
-            return None
-        if linears and not (linear._runs_like(linears[0]) and linear._joins(linears[0])):
-            return None
+            adapters += own
         linears.append(linear)
-        outputs += linear.weight.shape[1 if linear._transposed else 0]
-    return Joined(tuple(linears), adapters, outputs)
+        layers.append(layer)
+    return Joined(tuple(linears), tuple(layers), adapters)
 
 
 def _is_plain_norm(norm: Any, width: int) -> bool:
@@ -86,25 +102,14 @@ def _can_lead(lead: Lead) -> bool:
     return norm is None or _is_plain_norm(norm, stream.shape[-1])
 
 
-def _layer(joined: Joined, x: Tensor) -> Layer:
-    linears = joined.linears
-    weights = tuple([linear.weight.T if linear._transposed else linear.weight for linear in linears])
-    bias: Any = linears[0].bias
-    if bias is not None and len(linears) > 1:
-        bias = torch.cat([linear.bias for linear in linears])  # type: ignore[misc]
-    layer = Layer.joined(weights, bias)
-    return layer.with_adapters(joined.adapters, joined.outputs, compute_dtype(x)) if joined.adapters else layer
-
-
 def _run(
     lead: Lead, gemms: tuple[Joined, ...], activation: Any, heads: Heads | None, tensors: HeadTensors | None
 ) -> tuple[Results, Tensor]:
     """The block's results, and the stream."""
     (norm, stream, addend), owners, options = lead, tuple([joined.linears for joined in gemms]), None
-    if norm is None and addend is not None:
-        stream = stream + addend
-    layers = tuple([_layer(joined, stream) for joined in gemms])
+    layers = tuple([joined.as_one() for joined in gemms])
     if norm is None:
+        stream = stream if addend is None else stream + addend
         inputs = Inputs(stream, layers, heads=tensors)
     else:
         style, dtype = norm._style, stream.dtype if addend is None or addend.dtype == stream.dtype else torch.float32
@@ -127,7 +132,7 @@ def mlp_block(parent: nn.Module, plan: Mlp, lead: Lead) -> tuple[Tensor, Tensor]
     first, second = _plain_linears(parent, plan.inputs), _plain_linears(parent, (plan.output,))
     if first is None or second is None or not second.linears[0]._runs_like(first.linears[0]) or not _can_lead(lead):
         return None
-    if first.linears[0].weight.shape != first.linears[-1].weight.shape:
+    if first.layers[0].weight.shape != first.layers[-1].weight.shape:
         return None
     activation = ACTIVATIONS[GATED[plan.function] if plan.gated else plan.function]
     results, stream = _run(lead, (first, second), activation, None, None)
@@ -217,7 +222,7 @@ def _output(attention: Any, plan: Attention, heads: Tensor, backend: str) -> Ten
     x, linears = heads.flatten(2).contiguous(), _plain_linears(attention, (plan.output,))
     if linears is None or backend != "sdpa" or not heads.is_contiguous():
         return value_at(attention, plan.output)(x)
-    inputs = Inputs(x, (_layer(linears, x),))
+    inputs = Inputs(x, (linears.as_one(),))
     return linears.linears[0]._run(inputs, structure=Structure(save_original_input=True)).output
 
 

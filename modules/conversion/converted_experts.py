@@ -11,7 +11,7 @@ from torch import Tensor
 
 from te_norms.gemm.grouped_stage import Grouping
 from te_norms.modules.base import compute_dtype
-from te_norms.modules.block.adapter import Adapter
+from te_norms.modules.block.adapter import Adapter, one_for_experts
 from te_norms.modules.block.expert_checks import check_integers
 from te_norms.modules.block.layer import Layer
 from te_norms.modules.block.plan import Structure
@@ -81,8 +81,8 @@ class ConvertedExperts(ConvertedGemms, GroupedModule):
 
     def _layer(self, weight: str, bias: str | None, dtype: torch.dtype) -> Layer:
         layer = Layer(getattr(self, weight), None if bias is None else getattr(self, bias))
-        adapters = tuple([adapter for name, adapter in self._adapters if name == weight])
-        return layer.with_adapters(adapters, adapters[0].up.shape[1], dtype) if adapters else layer
+        adapters = [adapter for name, adapter in self._adapters if name == weight]
+        return layer.with_adapters((one_for_experts(adapters, dtype),)) if adapters else layer
 
     def _unfused(self, *arguments: Tensor) -> Tensor:
         if self._adapters:

@@ -55,9 +55,16 @@ def falls_back_for_transform(x: Any) -> bool:
     return True
 
 
+def held(module: Any, name: str) -> Any:
+    """A parameter. `nn.Module.__getattr__` takes several times as long, and a layer's call would need it often."""
+    parameter = module._parameters.get(name)
+    return getattr(module, name) if parameter is None and name not in module._parameters else parameter
+
+
 def value_at(root: Any, path: Path) -> Any:
     for name in path:
-        root = getattr(root, name, None)
+        child = root._modules.get(name) if isinstance(root, nn.Module) else None
+        root = getattr(root, name, None) if child is None else child
     return root
 
 

@@ -11,10 +11,10 @@ from te_norms.modules.conversion.blocks import Lead, attention_block, mlp_block
 from te_norms.modules.conversion.bound import BoundForward
 from te_norms.modules.conversion.contract import attention_arguments, layer_plan, mlp_plan
 from te_norms.modules.conversion.fallback import falls_back_for_transform, flags_hold, value_at
-from te_norms.modules.conversion.ownership import WRAPPED_FORWARDS
+from te_norms.modules.conversion.ownership import WRAPPED_FORWARDS, runs_plainly
 from te_norms.modules.conversion.plans import CACHE_ARGUMENTS, WEIGHTS_FLAG, Branch, Contract, LayerPlan, Mlp
 from te_norms.modules.conversion.stand_ins import Probes
-from te_norms.modules.conversion.steps import applied, branch_input, run_mlp, runs_plainly
+from te_norms.modules.conversion.steps import applied, branch_input, run_mlp
 from te_norms.modules.conversion.structure import base_layer
 from te_norms.modules.conversion.swap import Swapped
 from te_norms.modules.conversion.symbols import is_checkpointing_layer

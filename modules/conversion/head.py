@@ -17,9 +17,8 @@ from te_norms.losses.functional import cross_entropy
 from te_norms.modules.conversion.bound import REPLICATE, BoundForward
 from te_norms.modules.conversion.fallback import falls_back_for_transform, is_ordinary, is_ordinary_weight
 from te_norms.modules.conversion.leaves import ConvertedLinear
-from te_norms.modules.conversion.ownership import WRAPPED_FORWARDS, drop_leftover_forward, forward_owner
+from te_norms.modules.conversion.ownership import WRAPPED_FORWARDS, drop_leftover_forward, forward_owner, runs_plainly
 from te_norms.modules.conversion.pending import PendingLogits, without_pending
-from te_norms.modules.conversion.steps import runs_plainly
 from te_norms.modules.conversion.swap import original_class, unsharded_class
 from te_norms.runtime.notices import warn_of_slow_path
 

@@ -9,15 +9,21 @@ from te_norms.modules.base import FP8Module, compute_dtype, is_under_autocast
 from te_norms.modules.block.adapter import Adapter
 from te_norms.modules.block.layer import Layer
 from te_norms.modules.block.tensors import Inputs
-from te_norms.modules.conversion.fallback import flags_hold, is_ordinary, is_ordinary_weight, warn_of_unusual_tensor
+from te_norms.modules.conversion.fallback import (
+    flags_hold,
+    held,
+    is_ordinary,
+    is_ordinary_weight,
+    warn_of_unusual_tensor,
+)
 from te_norms.modules.conversion.families import LINEARS, NORMS, RMS_NORM, NormStyle, qualified_name
+from te_norms.modules.conversion.ownership import runs_plainly
 from te_norms.modules.conversion.swap import Swapped, described_class
 from te_norms.modules.recipe_holder import HOLDERS
 from te_norms.norms.functional import NormCall, layer_norm, normalize, rms_norm
 from te_norms.norms.stage import check_norm_arguments, sum_dtype_of
 from te_norms.quantization.order import Order, attached_to
 from te_norms.quantization.tensor import QuantizedTensor
-from te_norms.quantization.weight import FP8Weight
 from te_norms.runtime.checks import check_eps, check_input
 from te_norms.runtime.internals import has_kernel_for
 from te_norms.runtime.options import at_trace_time
@@ -47,12 +53,12 @@ class ConvertedLinear(ConvertedGemms):
         self._transposed = LINEARS[qualified_name(described_class(self))]
         self._start(1)
 
-    def _joins(self, first: "ConvertedLinear") -> bool:
-        """Whether its weight can continue that of `first`, in one GEMM."""
-        weight, other = self.weight, first.weight
-        if isinstance(weight, FP8Weight) != isinstance(other, FP8Weight):
-            return False
-        return (self.bias is None) == (first.bias is None) and weight.device == other.device
+    def _plain_layer(self) -> Layer | None:
+        """Its weight, as (outputs, inputs), and its bias; `None` unless a block can stand for a call of this module."""
+        weight = held(self, "weight")
+        if not (is_ordinary_weight(weight) and runs_plainly(self)):
+            return None
+        return Layer(weight.T if self._transposed else weight, held(self, "bias"))
 
     def _ready_input(self, x: Tensor) -> QuantizedTensor | None:
         if torch.compiler.is_compiling():
@@ -61,7 +67,7 @@ class ConvertedLinear(ConvertedGemms):
 
     def _adapted(self, x: Tensor, adapters: tuple[Adapter, ...], quantized: QuantizedTensor | None = None) -> Tensor:
         weight = self.weight.T if self._transposed else self.weight
-        layer = Layer(weight, self.bias).with_adapters(adapters, weight.shape[0], compute_dtype(x))
+        layer = Layer(weight, self.bias).with_adapters(adapters)
         return self._run(Inputs(x, (layer,)), quantized=self._ready_input(x) if quantized is None else quantized).output
 
     def forward(self, input: Tensor | QuantizedTensor) -> Tensor:
@@ -105,7 +111,7 @@ class ConvertedNorm(Swapped):
     def _tensors(self) -> tuple[Any, Any]:
         """The weight and the bias; either may be `None`."""
         style = self._style
-        weight = None if style.weight is None else getattr(self, style.weight)
+        weight = None if style.weight is None else held(self, style.weight)
         return weight, getattr(self, style.bias) if style.centered and style.bias is not None else None
 
     def _out_dtype(self, dtype: torch.dtype, x: Tensor, weight: Tensor | None) -> torch.dtype:

@@ -4,9 +4,13 @@ import inspect
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
 from te_norms.modules.conversion.swap import SWAPPED_FORWARDS, Swapped, original_class
+from te_norms.runtime.internals import is_unobserved
+from te_norms.runtime.options import at_trace_time
+from te_norms.runtime.slow_paths import warn_once
 
 HOOKED_FORWARD = "_old_forward"  # what accelerate's hook calls
 WRAPPED_FORWARDS = (HOOKED_FORWARD, "_original_forward")  # and what its mixed precision wraps
@@ -29,6 +33,27 @@ def has_leftover_forward(module: nn.Module) -> bool:
 def drop_leftover_forward(module: nn.Module) -> None:
     if has_leftover_forward(module):
         del module.__dict__["forward"]
+
+
+@at_trace_time
+def _warn_of_leftover_forward() -> None:
+    warn_once(
+        "a removed wrapper, such as accelerate's hook, left a `forward` attribute on a module, so that step is "
+        "compiled unfused; run the model once before compiling it"
+    )
+
+
+def runs_plainly(module: Any) -> bool:
+    """A wrapper that has come and gone must not end the fusion."""
+    if is_unobserved(module):
+        return True
+    if not has_leftover_forward(module):
+        return False
+    if torch.compiler.is_compiling():  # a graph must not change its modules
+        _warn_of_leftover_forward()
+        return False
+    drop_leftover_forward(module)
+    return is_unobserved(module)
 
 
 def forward_owner(module: nn.Module) -> str | None:

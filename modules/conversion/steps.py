@@ -16,36 +16,12 @@ from te_norms.modules.base import compute_dtype
 from te_norms.modules.conversion.fallback import is_ordinary, is_ordinary_weight, value_at
 from te_norms.modules.conversion.families import GATED, Path
 from te_norms.modules.conversion.leaves import ConvertedLinear, ConvertedNorm
-from te_norms.modules.conversion.ownership import drop_leftover_forward, has_leftover_forward
+from te_norms.modules.conversion.ownership import runs_plainly
 from te_norms.modules.conversion.plans import Branch, Child, Dropout, Mlp, Step
 from te_norms.modules.conversion.structure import base_layer
 from te_norms.modules.conversion.swap import original_class
 from te_norms.quantization.order import NO_CAST, Order, attach, quantize_to, release_attached
 from te_norms.runtime.checks import check_input
-from te_norms.runtime.internals import is_unobserved
-from te_norms.runtime.options import at_trace_time
-from te_norms.runtime.slow_paths import warn_once
-
-
-@at_trace_time
-def _warn_of_leftover_forward() -> None:
-    warn_once(
-        "a removed wrapper, such as accelerate's hook, left a `forward` attribute on a module, so that step is "
-        "compiled unfused; run the model once before compiling it"
-    )
-
-
-def runs_plainly(module: Any) -> bool:
-    """A wrapper that has come and gone must not end the fusion."""
-    if is_unobserved(module):
-        return True
-    if not has_leftover_forward(module):
-        return False
-    if torch.compiler.is_compiling():  # a graph must not change its modules
-        _warn_of_leftover_forward()
-        return False
-    drop_leftover_forward(module)
-    return is_unobserved(module)
 
 
 def _shared_order(

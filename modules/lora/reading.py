@@ -4,38 +4,41 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from te_norms.adapters.types import Pair, Placement
 from te_norms.modules.block.adapter import Adapter
 from te_norms.runtime.checks import FLOAT_DTYPES
 from te_norms.runtime.internals import is_unobserved
 from te_norms.runtime.notices import warn_of_slow_path
 
-
-def _is_plain_factor(factor: Any) -> bool:
-    if type(factor) is not nn.Linear or factor.bias is not None or not is_unobserved(factor):
-        return False
-    return type(factor.weight) in (Tensor, nn.Parameter) and factor.weight.dtype in FLOAT_DTYPES
+_TABLES = ("lora_A", "lora_B", "lora_dropout")
 
 
-def _drops(dropout: Any) -> bool:
-    inactive = type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not (dropout.training and dropout.p))
-    return not (inactive and is_unobserved(dropout))
+def _weight_of(factor: Any) -> Tensor | None:
+    """If that is all that there is to `factor`. Tables are read directly here, since a step reads thousands."""
+    if type(factor) is not nn.Linear or not is_unobserved(factor) or factor._parameters.get("bias") is not None:
+        return None
+    weight = factor._parameters.get("weight")
+    return weight if type(weight) in (Tensor, nn.Parameter) and weight.dtype in FLOAT_DTYPES else None  # type: ignore[union-attr]
 
 
-def active_adapters(wrapper: Any, first_row: int = 0) -> tuple[Adapter, ...] | None:
-    """`None`, with a warning, if they must run as PEFT's own modules."""
+def _dropout_rate(dropout: Any) -> float | None:
+    if type(dropout) not in (nn.Identity, nn.Dropout) or not is_unobserved(dropout):
+        return None
+    return float(dropout.p) if type(dropout) is nn.Dropout and dropout.training else 0.0
+
+
+def active_adapters(wrapper: Any, outputs: int, first_row: int = 0) -> tuple[Adapter, ...] | None:
+    """For a layer with so many `outputs`. `None` if they must run as PEFT's own modules."""
     if wrapper.merged or wrapper.disable_adapters:
         return None if wrapper.merged and wrapper.disable_adapters else ()  # PEFT's forward then unmerges them
-    adapters, downs = [], wrapper.lora_A
+    adapters, (downs, ups, dropouts) = [], [wrapper._modules[name]._modules for name in _TABLES]
     for name in wrapper.active_adapters:
         if name in downs:
-            down, up = downs[name], wrapper.lora_B[name]
-            if name in wrapper.lora_variant or not (_is_plain_factor(down) and _is_plain_factor(up)):
+            down, up, rate = _weight_of(downs[name]), _weight_of(ups[name]), _dropout_rate(dropouts[name])
+            if down is None or up is None or rate is None or name in wrapper.lora_variant or up.shape[0] != outputs:
                 warn_of_slow_path("an adapter that has a bias, hooks or a variant such as DoRA is not fused")
                 return None
-            if _drops(wrapper.lora_dropout[name]):
-                warn_of_slow_path("an adapter with lora_dropout is not fused in training: set it to 0 for speed")
-                return None
-            adapters.append(Adapter(down.weight, up.weight, float(wrapper.scaling[name]), first_row))
+            adapters.append(Adapter(Pair(down, up), Placement(float(wrapper.scaling[name]), first_row, rate)))
     return tuple(adapters)
 
 
@@ -45,4 +48,4 @@ def expert_adapter(wrapper: Any, name: str, transposed: bool) -> Adapter:
     a, b = a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)
     a_is_on_the_right = getattr(wrapper, "_did_swap_in_out_features", False)
     down, up = (a, b) if a_is_on_the_right != transposed else (b.mT, a.mT)
-    return Adapter(down, up, float(wrapper.scaling[name]))
+    return Adapter(Pair(down, up), Placement(float(wrapper.scaling[name])))

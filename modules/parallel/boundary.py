@@ -73,7 +73,7 @@ class Boundary:
     def _with_paired_halves(self, layer: Layer) -> Layer:
         weight = functions.with_paired_halves(layer.weight, self.sharding)
         bias = None if layer.bias is None else functions.with_paired_halves(layer.bias, self.sharding)
-        return Layer(weight, bias, None, None, None, (layer.weight,))
+        return Layer(weight, bias, (), None, (layer.weight,))
 
     def enter(self, inputs: Inputs) -> tuple[Inputs, Tensor | None]:
         """From checked local inputs to the block's, and a bias to add once the ranks' products are summed."""

@@ -82,7 +82,7 @@ class LoraLinear(lora.Linear):
             if fp8_output or fp8_grad:
                 _refuse(f"{'fp8_output' if fp8_output else 'fp8_grad'}=True until the adapter is merged")
             if (
-                (adapters := active_adapters(self)) is not None
+                (adapters := active_adapters(self, base.out_features)) is not None
                 and type(self.base_layer) in _NATIVE
                 and is_unobserved(base)
             ):

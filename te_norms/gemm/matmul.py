@@ -18,7 +18,7 @@ from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, MX_BLOCK, ROW, TENSOR
 from te_norms.runtime.device import capabilities, holds_data
 from te_norms.runtime.internals import HAS_SCALED_MM, autocast_disabled, scaled_mm, scaled_mm_v2
 from te_norms.runtime.ops import replayable_op
-from te_norms.runtime.shapes import aligned, first_rows, round_up, with_own_memory
+from te_norms.runtime.shapes import RANK_PADDING, aligned, first_rows, round_up, with_own_memory
 from te_norms.runtime.sizes import derived
 from te_norms.runtime.slow_paths import warn_once
 from te_norms.runtime.stand_in import view_of
@@ -28,7 +28,6 @@ _SCALING_TYPES = {BLOCK_1D: F.ScalingType.BlockWise1x128.value, BLOCK_2D: F.Scal
 # cuBLAS wants rows of 128x128 scales in fours. `_scaled_mm` cannot describe padded rows, so it needs a depth that is
 # a multiple of this; `_scaled_mm_v2` can, but takes only E4M3.
 _SQUARES_DEPTH = 512
-RANK_PADDING = 8  # the bulk copy engine needs rows of a multiple of 16 bytes
 Factors = tuple[Tensor, ...]  # `left` and `right` of a low-rank term, or nothing
 
 

@@ -177,7 +177,7 @@ def _fp8_product(product: Product, a: Outputs, b: Matrix, bias: Any, factors: Fa
     """`b` may hold a tuple of parts, and one of their scales."""
     if not factors and not isinstance(b.data, tuple):
         return fp8_matmul(product, a.data, a.scale_inv, *b, bias, rows, cols)
-    parts, scales = b if isinstance(b.data, tuple) else ((b.data,), (b.scale_inv,))
+    parts, scales = (each if isinstance(each, tuple) else (each,) for each in b)
     return fp8_matmul_parts(product, a.data, a.scale_inv, parts, scales, bias, factors, rows, cols)
 
 

@@ -12,6 +12,8 @@ from te_norms.runtime.sizes import derived
 from te_norms.runtime.stand_in import StandIn, packed_strides, view_of
 from te_norms.runtime.steps import from_torch
 
+RANK_PADDING = 8  # of a low-rank product: the bulk copy engine needs rows of a multiple of 16 bytes
+
 
 def ceil_div(size: int, step: int) -> int:
     return (size + step - 1) // step

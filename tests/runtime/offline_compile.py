@@ -15,8 +15,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import te_norms as te
+from te_norms.adapters.types import Pair, Placement
 from te_norms.gemm import grouped, grouped_plain, hopper
 from te_norms.gemm.problem import Variant
+from te_norms.modules.block.adapter import Adapter
 from te_norms.quantization.cast import cast_stack
 from te_norms.quantization.outputs import Request
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, ROW, TENSOR
@@ -97,13 +99,14 @@ def run_experts(recipe, x):
     te.moe_unpermute(rows, places, weights, map_type="index").backward(x.detach())
 
 
-def run_stored_weights(recipe, x):
-    """The kernels that read FP8 weights: joined, and stacked."""
-    if recipe is not None:
-        with te.quantized_model_init(), mock.patch.object(FP8Weight, "assign"):
-            layer = te.Linear(256, 256, bias=False, parameters_split=("a", "b"), params_dtype=x.dtype, device="cpu")
-        with te.autocast():
-            layer.requires_grad_(False)(x).sum().backward()
+def run_stored_weights(x, stacked):
+    """The kernels that read FP8 weights, and those of an adapter with dropout."""
+    with te.quantized_model_init(), mock.patch.object(FP8Weight, "assign"):
+        layer = te.Linear(256, 256, bias=False, parameters_split=("a", "b"), params_dtype=x.dtype, device="cpu")
+    pair = Pair(*[torch.zeros(shape, requires_grad=True) for shape in ((8, 256), (256, 8))])
+    with te.autocast():
+        layer.requires_grad_(False)(x, _adapters=(Adapter(pair, Placement(2.0, 0, 0.1)),)).sum().backward()
+    if stacked:
         transposed = Request(torch.float32, spec=layer.a_weight.spec, columnwise=True, pad=128)
         cast_stack(transposed, (layer.a_weight.codes,), 2, torch.ones(1))
 
@@ -121,7 +124,7 @@ def run_every_family(recipes, tokens):
         with te.autocast(recipe=recipe):
             attention(x[:, None], rotary_pos_emb=torch.zeros(tokens, 1, 1, 128)).sum().backward()
     run_experts(recipes[1] if recipes[1:] else None, x)
-    run_stored_weights(recipes[-1] if recipes[1:] else None, x)
+    run_stored_weights(x, stacked=bool(recipes[1:]))
     table, target = torch.zeros(203, 256, dtype=x.dtype, requires_grad=True), torch.zeros(tokens, dtype=torch.long)
     terms = {"label_smoothing": 0.1, "softcap": 30.0, "z_loss": 1e-4}
     te.linear_cross_entropy(x, table, target, recipe="current" if recipes[2:] else None, **terms).backward()

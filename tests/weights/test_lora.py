@@ -198,12 +198,25 @@ def test_under_autocast_fp32_adapters_get_fp32_gradients(default_device):
     assert {tensor.dtype for name, tensor in ours.items() if "lora" in name} == {torch.float32}
 
 
-@pytest.mark.parametrize("options", [{"use_dora": True}, {"lora_bias": True}, {"lora_dropout": 0.5}], ids=str)
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"lora_bias": True}], ids=str)
 def test_what_cannot_be_fused_says_so_and_is_right(options):
     model = stored(tiny("qwen2"), None, target_modules=["q_proj"], **options)
     warn_once.cache_clear()
     with pytest.warns(te.SlowPathWarning, match="is not fused"):
         assert_near(step(model), step(decoded_twin(model)), 2e-5)
+
+
+def test_dropout_runs_in_the_block_from_torchs_generator(default_device):
+    model = stored(tiny("llama", default_device), lora_dropout=0.3)
+    recomputed, without = copy.deepcopy(model), stored(tiny("llama", default_device))
+    recomputed.gradient_checkpointing_enable({"use_reentrant": False})
+    with counted_blocks() as run:
+        first = step(model)
+    assert run.call_count == 4
+    assert_same((step(model), step(recomputed)), (first, first))
+    ids = tokens(default_device)
+    assert not torch.equal(model(input_ids=ids).logits, model(input_ids=ids).logits)
+    assert_same(logits(model), logits(without))
 
 
 def test_adapters_may_come_last_and_save_as_pefts(tmp_path):
