@@ -175,9 +175,12 @@ class FP8Weight(Tensor):
         vars(twin).update(state)
         return twin  # type: ignore[return-value]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"codes": self.codes.view(torch.uint8)}  # plain `pickle` cannot load an FP8 tensor
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """It may come from any file that `weights_only=True` admits, and kernels trust its shapes."""
-        vars(self).update(state)
+        vars(self).update(state, codes=state["codes"].view(E4M3))
         own = FP8Weight.checked("a saved FP8 weight", self.codes, self.scale_inv, self.dtype, self.own_spec.block)
         self.codes, self.scale_inv = own.codes, own.scale_inv
         self.is_whole = own.window() == self.window()

@@ -69,7 +69,7 @@ from te_norms.runtime.device import use_backend
 from te_norms.runtime.released import register_moved_modules
 from te_norms.runtime.slow_paths import SlowPathWarning
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "DType",

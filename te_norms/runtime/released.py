@@ -15,6 +15,7 @@ _MOVED_MODULES = {
     "te_norms.modules.graphs": "te_norms.modules.tools.graphs",
     "te_norms.modules.recompute": "te_norms.modules.tools.recompute",
     "te_norms.modules.monitoring": "te_norms.modules.tools.monitoring",
+    "te_norms.quantization.model_init": "te_norms.modules.model_init",
     "te_norms.modules.weight_cache": "te_norms.modules.block.weight_cache",
 }
 RELEASED_OP_NAMES = {"norm_rebuild": "norm_replay"}  # users name our ops in checkpoint policies

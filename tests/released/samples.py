@@ -110,6 +110,19 @@ def other_objects():
     }
 
 
+def stored_lora():
+    """A layer with weights in FP8 and a merged adapter; its state dict; and a result."""
+    import peft
+
+    layer = nn.TransformerEncoderLayer(32, 2, 48, 0.0)
+    config = peft.LoraConfig(target_modules=["linear1", "linear2"], init_lora_weights=False)
+    peft.inject_adapter_in_model(config, layer)
+    te.convert(layer, "blockwise", evaluation="cached")
+    te.quantize_weights(layer)
+    layer.linear2.merge()
+    return layer, layer.state_dict(), loss_of(layer, 0).item()
+
+
 def run_train(checkpoints, *options):
     """Runs the `train` command in the current folder, and returns its training losses."""
     Path("text").write_text(CORPUS)
@@ -130,6 +143,7 @@ def save(folder):
     torch.save(other_objects(), folder / "objects.pt")
     arguments = [each.detach() for each in routed("cpu")]
     torch.save(with_result(experts_of(mixture("gpt_oss")), *arguments), folder / "converted_experts.pt")
+    torch.save(stored_lora(), folder / "stored_lora.pt")
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         run_train("saved", "--stop-at", "3")

@@ -99,6 +99,21 @@ def test_converted_experts_stay_in_fp8(folder):
     assert (module(*arguments) - y).norm() < 5e-3 * y.norm()
 
 
+def test_stored_weights_and_adapters_load(folder):
+    if not (folder / "stored_lora.pt").exists():
+        pytest.skip("this version stored no weights in FP8")
+    pytest.importorskip("peft")
+    saved, state, loss = load(folder, "stored_lora")
+    fresh = samples.stored_lora()[0]
+    for old, new in zip(saved.modules(), fresh.modules(), strict=True):  # PEFT's newer attributes, as in `load`
+        vars(old).update(vars(new) | vars(old))
+    fresh.load_state_dict(state)
+    assert [samples.loss_of(each, 0).item() for each in (saved, fresh)] == pytest.approx([loss] * 2, rel=2e-3)
+    merged = saved.linear2.weight.clone()
+    saved.linear2.unmerge()
+    assert saved.linear2.weight.codes.dtype == torch.float8_e4m3fn and not torch.equal(saved.linear2.weight, merged)
+
+
 def test_the_training_command_resumes(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(folder / "train", "saved")

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import warnings
 
 import pytest
@@ -109,7 +110,8 @@ def through_safetensors(module, assign=False):
 
 ROUTES = {
     "deepcopy": copy.deepcopy,
-    "pickle": lambda module: reloaded(module, weights_only=False),
+    "pickle": lambda module: pickle.loads(pickle.dumps(module)),
+    "torch.save": lambda module: reloaded(module, weights_only=False),
     "dtypes": lambda module: copy.deepcopy(module).half().float().to("cpu", torch.float32),
     "safetensors": through_safetensors,
     "assign": lambda module: through_safetensors(module, assign=True),
