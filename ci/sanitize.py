@@ -19,6 +19,7 @@ import torch  # noqa: E402
 
 import te_norms as te  # noqa: E402
 from te_norms.activations.dispatch import activation_backward, activation_forward  # noqa: E402
+from te_norms.activations.searched import searched_backward, searched_forward  # noqa: E402
 from te_norms.activations.types import ACTIVATIONS  # noqa: E402
 from te_norms.adapters.types import Pair, Placement  # noqa: E402
 from te_norms.gemm import direct, hopper  # noqa: E402
@@ -27,6 +28,7 @@ from te_norms.modules.block.adapter import Adapter  # noqa: E402
 from te_norms.norms.dispatch import norm_forward, norm_rebuild  # noqa: E402
 from te_norms.norms.types import NormOptions  # noqa: E402
 from te_norms.quantization.cast import cast, cast_joined  # noqa: E402
+from te_norms.quantization.peaks import WithPeaks, unknown_peaks  # noqa: E402
 from te_norms.rope.dispatch import heads_backward, heads_forward  # noqa: E402
 from te_norms.rope.types import Heads  # noqa: E402
 from te_norms.runtime.launch import Launch  # noqa: E402
@@ -61,6 +63,14 @@ def run_stages(setup: str, hidden: int, device: str) -> None:
     halves, dy = randn(ROWS, 2 * hidden, device=device), randn(ROWS, hidden, device=device)
     out = activation_forward(act, plan.input, halves, None, None, *slot)
     activation_backward(act, plan.gradient, plan.input_rebuild, dy, halves, None, None, out.scale, *slot)
+
+
+def run_searches(device: str) -> None:
+    """With peaks that rule nothing out, so that every segment is read."""
+    plan, act = linear_plan("current"), ACTIVATIONS["swiglu"]
+    x, dy = (WithPeaks(each, unknown_peaks(each)) for each in (randn(ROWS, n, device=device) for n in (512, 256)))
+    scale = searched_forward(act, plan.input, x).scale
+    searched_backward(act, plan.gradient, plan.input_rebuild, dy, x, scale)
 
 
 def run_ops(rows: int, width: int, device: str) -> None:
@@ -128,6 +138,8 @@ def run_hopper_gemms() -> None:
             direct, "gemm_for", lambda problem, kernel, _, fast=fast: hopper.Gemm(problem, kernel, 2, not fast)
         ):
             te.scaled_matmul(a, b, bias=randn(200, device="cuda"), fast_accumulation=fast)
+    with te.autocast(recipe="current"), torch.no_grad():  # the first GEMM writes peaks
+        te.LayerNormMLP(WIDTH, 256, params_dtype=torch.bfloat16)(randn(300, WIDTH, device="cuda"))
 
 
 def launch_everything(device: str) -> set[str]:
@@ -141,6 +153,7 @@ def launch_everything(device: str) -> set[str]:
                 ("mxfp8, swizzled", 128),
             ):
                 run_stages(setup, hidden, device)
+            run_searches(device)
         run_ops(ROWS, WIDTH, device)
         run_ops(ROWS, REREAD, device)
         run_ops(3, WIDE, device)

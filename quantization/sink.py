@@ -76,6 +76,7 @@ class StoreFormat(NamedTuple):
     fnuz: bool
     max_mantissa: int
 
+    backwards: bool = False  # the last tiles come first, as they do in every measuring pass
     phased: bool = False  # other programs of this launch run the `measuring` format, and a cast waits for its group's
     measuring: Any = None
 

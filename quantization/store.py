@@ -29,7 +29,7 @@ def padded(size: tl.tensor, PAD: tl.constexpr) -> tl.tensor:
 @triton.jit
 def program_index(FORMAT: tl.constexpr) -> tl.tensor:
     """A measuring pass runs backwards, so that what it leaves in L2 is what the casting pass reads first."""
-    return tl.num_programs(0) - 1 - tl.program_id(0) if FORMAT.measure else tl.program_id(0)
+    return tl.num_programs(0) - 1 - tl.program_id(0) if FORMAT.measure or FORMAT.backwards else tl.program_id(0)
 
 
 @triton.jit

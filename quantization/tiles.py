@@ -189,27 +189,42 @@ class TilePlan:
         *results: tuple[Request, bool, bool],
         width: int | None = None,
         stacked: bool = False,
+        backwards: bool = False,
+        measured: bool = False,
     ) -> "TilePlan":
         """Each of `results` is a request, whether its scale is given, and whether its amax is recorded.
 
         A kernel may need its tiles to have a `width`, which must hold whole scale blocks. One that is
-        `stacked` follows `stack_tiles.py`.
+        `stacked` follows `stack_tiles.py`. With `backwards`, its first pass starts with the last rows, which a GEMM has
+        just left in L2. If the first result is `measured`, the caller puts its amax in the sink.
         """
         formats = tuple(store_format(request, record, device) for request, _, record in results)
         measuring = tuple(
             measuring_format(fmt, request, has_scale)
             for fmt, (request, has_scale, _) in zip(formats, results, strict=True)
         )
+        if measured:
+            measuring = formats[0].only(), *measuring[1:]
+        if backwards and not any(fmt.measure for fmt in measuring):
+            formats = tuple(fmt._replace(backwards=True) for fmt in formats)
         return cls(kernel, family, options, formats, measuring, width, stacked and device.target in _ORDERED_TARGETS)
 
     def sink(
-        self, out: Outputs, rows: int, cols: int, scale: Tensor | None, amax: Tensor | None, device: torch.device
+        self,
+        out: Outputs,
+        rows: int,
+        cols: int,
+        scale: Tensor | None,
+        amax: Tensor | None,
+        device: torch.device,
+        measured: Tensor | None = None,
     ) -> Sink:
         """The sink of the first result."""
         partials = None
         if out.column_sums is not None:
             partials = empty((1, ceil_div(rows, self.rows_per_sum), cols), torch.float32, device)
-        return make_sink(self.formats[0], self.measures[0], out, cols, scale, amax, partials, device)
+        sink = make_sink(self.formats[0], self.measures[0], out, cols, scale, amax, partials, device)
+        return sink if measured is None else sink._replace(measured=measured)
 
     def launch(self, rows: int, grid_cols: int, device: torch.device, arguments: tuple[Any, ...]) -> None:
         for each in self.passes:

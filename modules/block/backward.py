@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from te_norms.activations.dispatch import activation_backward, grouped_activation_backward
+from te_norms.activations.searched import searched_backward
 from te_norms.activations.types import NO_REBUILD
 from te_norms.gemm.stage import decoded
 from te_norms.modules.block.forward import activate, by_token
@@ -24,6 +25,7 @@ from te_norms.norms.dispatch import norm_rebuild
 from te_norms.norms.stage import norm_gradients
 from te_norms.quantization.groups import sorted_row_count
 from te_norms.quantization.outputs import Outputs, Request
+from te_norms.quantization.peaks import WithPeaks
 from te_norms.quantization.slots import GemmSlots, Slot
 from te_norms.rope.stage import head_gradients
 from te_norms.rope.types import HeadTensors
@@ -50,7 +52,7 @@ def _hidden(plan: Plan, saved: Saved, rows: Rows) -> Tensor:
 
 
 def _through_activation(
-    plan: Plan, saved: Saved, rows: Rows, slot: Slot, dy: Outputs | None
+    plan: Plan, saved: Saved, rows: Rows, slot: Slot, dy: Outputs | None, dy_peaks: Tensor | None
 ) -> tuple[tuple[Outputs | None, Tensor | None], Outputs | None]:
     """The gradients of the first layer's output and of the routing weights; and the second layer's input."""
     act, rebuild = plan.call.structure.activation, plan.layers[1].gemms.input_rebuild
@@ -58,9 +60,13 @@ def _through_activation(
     assert act is not None
     if dy is None:
         return (None, None), rebuild and activate(
-            plan, rebuild, rows, _hidden(plan, saved, rows), saved.factors, Slot(scale)
+            plan, rebuild, rows, WithPeaks(_hidden(plan, saved, rows)), saved.factors, Slot(scale)
         )
     tensors = dy.dense, _hidden(plan, saved, rows)
+    if dy_peaks is not None:
+        with_peaks = WithPeaks(tensors[0], dy_peaks), WithPeaks(tensors[1], saved.hidden_peaks)
+        gradient, rebuilt = searched_backward(act, *requests, *with_peaks, scale)
+        return (gradient, None), rebuilt
     if rows.groups is None:
         gradient, rebuilt = activation_backward(act, *requests, *tensors, None, None, scale, *slot)
         return (gradient, None), rebuilt
@@ -86,7 +92,7 @@ def _source_gradients(plan: Plan, saved: Saved, grads: Results, dx: Outputs | No
 
 
 def _through_source(
-    plan: Plan, saved: Saved, rows: Rows, grads: Results, dx: Outputs | None
+    plan: Plan, saved: Saved, rows: Rows, grads: Results, dx: Outputs | None, _peaks: Tensor | None
 ) -> tuple[Inputs, Outputs | None]:
     rebuild = plan.layers[0].gemms.input_rebuild
     dx = dx and dx._replace(dense=by_token(rows, dx.dense))
@@ -151,6 +157,7 @@ def backward_pass(
                     Request(plan.call.dtype, True),
                     producer,
                     deliveries[1],
+                    peaks=plan.searches[1] and saved.hidden_peaks is not None,
                 )
         if gradient is None:
             upstream = _source_gradients(plan, saved, grads, None)

@@ -1,8 +1,12 @@
 """The forward pass of a block: the stages in order."""
 
+from typing import Any
+
 from torch import Tensor
 
 from te_norms.activations.dispatch import activation_forward, grouped_activation_forward
+from te_norms.activations.searched import searched_forward
+from te_norms.gemm.direct import PEAKS_DEPTH
 from te_norms.modules.block.layer import Rows, layer_forward, with_operand
 from te_norms.modules.block.plan import Plan
 from te_norms.modules.block.tensors import NO_ROUTING, Inputs, Results, Saved, Source
@@ -10,6 +14,7 @@ from te_norms.modules.parallel import column
 from te_norms.norms.dispatch import norm_forward
 from te_norms.norms.stage import sum_dtype_of
 from te_norms.quantization.outputs import Matrix, Outputs, Request
+from te_norms.quantization.peaks import SEGMENT, WithPeaks, unknown_peaks
 from te_norms.quantization.slots import GemmSlots, Slot
 from te_norms.rope.dispatch import heads_forward
 from te_norms.routing.dispatch import gather_sum
@@ -27,13 +32,23 @@ def _rows(plan: Plan, inputs: Inputs) -> Rows:
     return Rows(routing.index.numel(), groups_from_choices(routing.index, grouping.experts))
 
 
-def activate(plan: Plan, request: Request, rows: Rows, hidden: Tensor, factors: Tensor | None, slot: Slot) -> Outputs:
+def activate(plan: Plan, request: Request, rows: Rows, hidden: WithPeaks, factors: Any, slot: Slot) -> Outputs:
     """The second layer's input. Routing weights go in here, so that no gradient needs that layer's result."""
     act = plan.call.structure.activation
     assert act is not None
+    if hidden.peaks is not None:
+        return searched_forward(act, request, hidden)
     if rows.groups is None:
-        return activation_forward(act, request, hidden, None, None, *slot)
-    return grouped_activation_forward(act, request, rows.groups, hidden, factors, *slot)
+        return activation_forward(act, request, hidden.values, None, None, *slot)
+    return grouped_activation_forward(act, request, rows.groups, hidden.values, factors, *slot)
+
+
+def _searches(plan: Plan, first_weight: Tensor) -> bool:
+    """Each half of a gated activation's input must be whole segments."""
+    act = plan.call.structure.activation
+    if act is None or not plan.searches[0]:
+        return False
+    return bool(first_weight.shape[0] % (SEGMENT * (1 + act.gated)) == 0 and first_weight.shape[1] <= PEAKS_DEPTH)
 
 
 def by_token(rows: Rows, values: Tensor) -> Tensor:
@@ -74,13 +89,16 @@ def forward_pass(plan: Plan, inputs: Inputs, slots: tuple[GemmSlots, ...]) -> tu
     with launched_together("casts"):
         layers = list(map(with_operand, plan.layers, inputs.layers, [gemm.weight for gemm in slots]))
     # Each layer is popped, so that its FP8 weight is freed once it has been used.
-    out, first = layer_forward(plan.layers[0], layers.pop(0), operand, rows, plan.first_result)
-    saved_layers, hidden = [first], None
+    searches = _searches(plan, inputs.layers[0].weight)
+    out, peaks, first = layer_forward(plan.layers[0], layers.pop(0), operand, rows, plan.first_result, searches)
+    saved_layers, hidden, hidden_peaks = [first], None, None
+    if searches and plan.searches[1]:  # a checkpoint's recompute must save the same tensors, under a mode or not
+        hidden_peaks = unknown_peaks(out.dense) if peaks is None else peaks
     if plan.saves_hidden:
         hidden = Matrix(out.dense, None) if out.data is None else Matrix(out.data, out.scale_inv)
     if structure.activation is not None:
-        operand = activate(plan, plan.layers[1].gemms.input, rows, out.dense, factors, slots[1].input)
-        out, second = layer_forward(plan.layers[1], layers.pop(0), operand, rows, Request(plan.call.dtype, True))
+        operand = activate(plan, plan.layers[1].gemms.input, rows, WithPeaks(out.dense, peaks), factors, slots[1].input)
+        out, _, second = layer_forward(plan.layers[1], layers.pop(0), operand, rows, Request(plan.call.dtype, True))
         saved_layers.append(second)
 
     output, key, value = reshaped(by_token(rows, out.dense), (*leading, out.dense.shape[1])), None, None
@@ -88,6 +106,6 @@ def forward_pass(plan: Plan, inputs: Inputs, slots: tuple[GemmSlots, ...]) -> tu
         output, key, value = heads_forward(plan.call.heads, output, *inputs.heads)
 
     stream = source.x if plan.call.return_input or inputs.residual is not None else None
-    kept = source if plan.saves_source else None, hidden, inputs.heads, rows.groups, factors
+    kept = source if plan.saves_source else None, hidden, inputs.heads, rows.groups, factors, hidden_peaks
     saved = Saved(tuple(x.shape), tuple(saved_layers), *kept)
     return Results(output, norm_output, stream, key, value), saved

@@ -20,6 +20,7 @@ from te_norms.modules.parallel.sharding import Sharding
 from te_norms.quantization.cast import cast
 from te_norms.quantization.groups import Groups
 from te_norms.quantization.outputs import Matrix, Outputs, Request
+from te_norms.quantization.peaks import WithPeaks
 from te_norms.quantization.slots import Slot
 from te_norms.quantization.spec import Spec
 from te_norms.runtime.shapes import reshaped
@@ -127,23 +128,23 @@ def with_operand(plan: LayerPlan, layer: Layer, slot: Slot) -> Layer:
 
 
 def _forward_product(
-    plan: LayerPlan, rows: Rows, shape: Any, x: Outputs, weight: Outputs, bias: Any, factors: Factors = ()
-) -> Tensor:
+    plan: LayerPlan, rows: Rows, shape: Any, x: Outputs, weight: Outputs, bias: Any, factors: Factors, peaks: bool
+) -> WithPeaks:
     if plan.grouping is None or rows.groups is None:
-        return stage.forward_product(plan.gemms, x, weight, bias, rows.size, *shape, factors=factors)
+        return stage.forward_product(plan.gemms, x, weight, bias, rows.size, *shape, factors=factors, peaks=peaks)
     sizes = rows.size, *plan.grouping.sizes(shape)
     out = grouped_stage.forward_product(plan.gemms, plan.grouping, rows.groups, x, weight, bias, *sizes)
-    return adapter.plus_by_group(out, rows.groups, factors)
+    return WithPeaks(adapter.plus_by_group(out, rows.groups, factors))
 
 
 def _input_product(
-    plan: LayerPlan, rows: Rows, shape: Any, gradient: Outputs, weight: Matrix, factors: Factors
-) -> Tensor:
+    plan: LayerPlan, rows: Rows, shape: Any, gradient: Outputs, weight: Matrix, factors: Factors, peaks: bool
+) -> WithPeaks:
     if plan.grouping is None or rows.groups is None:
-        return stage.input_gradient(plan.gemms, gradient, weight, rows.size, *shape, factors=factors)
+        return stage.input_gradient(plan.gemms, gradient, weight, rows.size, *shape, factors=factors, peaks=peaks)
     sizes = rows.size, *plan.grouping.sizes(shape)
     dx = grouped_stage.input_gradient(plan.gemms, plan.grouping, rows.groups, gradient, weight, *sizes)
-    return adapter.plus_by_group(dx, rows.groups, factors)
+    return WithPeaks(adapter.plus_by_group(dx, rows.groups, factors))
 
 
 def _weight_product(plan: LayerPlan, rows: Rows, shape: Any, gradient: Matrix, x: Matrix) -> Tensor:
@@ -153,16 +154,19 @@ def _weight_product(plan: LayerPlan, rows: Rows, shape: Any, gradient: Matrix, x
     return reshaped(grouped_stage.weight_gradient(plan.gemms, plan.grouping, rows.groups, gradient, x, *sizes), shape)
 
 
-def _as_requested(request: Request, product: Tensor) -> Outputs:
-    if request.spec is None:
-        return Outputs(product)
-    return cast(request._replace(dense=False), product, None, None)._replace(dense=product if request.dense else None)
+def _as_requested(request: Request, product: WithPeaks) -> tuple[Outputs, Tensor | None]:
+    values, peaks = product
+    out = Outputs() if request.spec is None else cast(request._replace(dense=False), values, None, None)
+    return out._replace(dense=values if request.dense or request.spec is None else None), peaks
 
 
 def layer_forward(
-    plan: LayerPlan, layer: Layer, x: Outputs, rows: Rows, request: Request
-) -> tuple[Outputs, SavedLayer]:
-    """`x @ weight.T + bias` as `request` asks for it. `layer` has its operand."""
+    plan: LayerPlan, layer: Layer, x: Outputs, rows: Rows, request: Request, peaks: bool = False
+) -> tuple[Outputs, Tensor | None, SavedLayer]:
+    """`x @ weight.T + bias` as `request` asks for it, and its `peaks` if the GEMM finds them.
+
+    `layer` has its operand.
+    """
     gemms, weight = plan.gemms, layer.operand
     assert weight is not None
     saved = SavedLayer(
@@ -182,8 +186,8 @@ def layer_forward(
         )
         saved = saved._replace(adapters=_saved_adapters(gemms, layer, x.dense, factors[0]))
         factors = tuple(factors)
-    product = _forward_product(plan, rows, saved.weight_shape, x, weight, layer.bias, factors)
-    return _as_requested(request, product), saved
+    product = _forward_product(plan, rows, saved.weight_shape, x, weight, layer.bias, factors, peaks)
+    return *_as_requested(request, product), saved
 
 
 def _saved_adapters(gemms: LinearPlan, layer: Layer, x: Tensor, inner: Tensor) -> SavedAdapters | None:
@@ -206,19 +210,21 @@ def _cast_weight_again(plan: LayerPlan, saved: SavedLayer, request: Request) -> 
 def layer_forward_again(plan: LayerPlan, saved: SavedLayer, x: Outputs, rows: Rows) -> Tensor:
     """The forward's result, from the forward's scales."""
     weight = _cast_weight_again(plan, saved, plan.gemms.weight._replace(columnwise=False, scale_may_be_unset=False))
-    return _forward_product(plan, rows, saved.weight_shape, x, weight, saved.bias)
+    return _forward_product(plan, rows, saved.weight_shape, x, weight, saved.bias, (), False).values
 
 
 def _input_gradient(
-    plan: LayerPlan, saved: SavedLayer, gradient: Outputs, rows: Rows, term: LowRank, input_shape: Any
-) -> Tensor:
-    """`term` is what the adapters add."""
-    gemms = plan.gemms
+    plan: LayerPlan, saved: SavedLayer, gradient: Outputs, rows: Rows, term: LowRank, input_shape: Any, peaks: bool
+) -> WithPeaks:
+    """`term` is what the adapters add. A gradient that changes after its GEMM has no peaks."""
+    gemms, factors = plan.gemms, () if term.right is None else tuple(term)
     weight = saved.weight or gemms.for_backward(_cast_weight_again(plan, saved, gemms.weight_rebuild))  # type: ignore[arg-type]
-    dx = _input_product(plan, rows, saved.weight_shape, gradient, weight, () if term.right is None else tuple(term))
+    dx = _input_product(plan, rows, saved.weight_shape, gradient, weight, factors, peaks)
     if plan.adapters is not None and saved.adapters is not None and term.right is None:
-        dx = adapter.plus_dropped(plan.adapters, saved.adapters, dx, term.left)
-    return dx if plan.sharding is None else column.reduce_input_gradient(plan.sharding, dx, input_shape)
+        dx = WithPeaks(adapter.plus_dropped(plan.adapters, saved.adapters, dx.values, term.left))
+    if plan.sharding is None:
+        return dx
+    return WithPeaks(column.reduce_input_gradient(plan.sharding, dx.values, input_shape))
 
 
 def without_gradients(plan: LayerPlan) -> Layer:
@@ -231,20 +237,24 @@ def layer_backward(
     gradient: Outputs,
     rows: Rows,
     request: Request,
-    producer_backward: Callable[[Outputs | None], tuple[_Upstream, Outputs | None]],
+    producer_backward: Callable[[Outputs | None, Tensor | None], tuple[_Upstream, Outputs | None]],
     deliver: Delivery | None,
     input_shape: tuple[int, ...] = (),
+    peaks: bool = False,
 ) -> tuple[_Upstream, Layer]:
     """The gradients of what produced the layer's input, and those of its own parameters.
 
-    `producer_backward` gets the input's gradient as `request` asks for it. It returns its own gradients, and the input
-    as `input_rebuild` asks for it: the producer's backward reads its source anyway, so forward need not save that copy.
+    `producer_backward` gets the input's gradient as `request` asks for it, and its `peaks` if the GEMM finds them.
+    It returns its own gradients, and the input as `input_rebuild` asks for it: the producer's backward reads its source
+    anyway, so forward need not save that copy.
     """
     needs, adapted, term = plan.gemms.needs, saved.adapters, LowRank(None, None)
     if plan.adapters is not None and adapted is not None and (needs.input or needs.down):
         term = adapter.backward_term(plan.adapters, rows.groups, adapted, gradient.dense, needs.input)
     upstream, rebuilt = producer_backward(
-        _as_requested(request, _input_gradient(plan, saved, gradient, rows, term, input_shape)) if needs.input else None
+        *_as_requested(request, _input_gradient(plan, saved, gradient, rows, term, input_shape, peaks))
+        if needs.input
+        else (None, None)
     )
     dweight, pairs = None, without_gradients(plan).adapters
     if plan.adapters is not None and adapted is not None and (needs.down or needs.up):

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import torch
 
+from te_norms.activations.searched import can_be_searched
 from te_norms.activations.types import Activation
 from te_norms.gemm.grouped_stage import Grouping, in_slabs
+from te_norms.gemm.routes import Product
 from te_norms.gemm.stage import LinearPlan, Needs, plan_linear, rounding_request, with_adapter
 from te_norms.modules.block.adapter import AdapterPlan
 from te_norms.modules.block.layer import LayerPlan
@@ -20,7 +22,7 @@ from te_norms.quantization.formats import E4M3
 from te_norms.quantization.outputs import Request
 from te_norms.quantization.scheme import Scheme
 from te_norms.quantization.slots import GemmSlots
-from te_norms.quantization.spec import MX_BLOCK, Spec
+from te_norms.quantization.spec import MX_BLOCK, TENSOR, Spec
 from te_norms.rope.types import Heads
 from te_norms.runtime.device import Capabilities
 
@@ -68,6 +70,7 @@ class Plan:
     factor_gradient: bool  # the routing weights need theirs
     saves_source: bool
     saves_hidden: bool
+    searches: tuple[bool, bool]  # for the activation's amax, and for its input gradient's, given sizes that suit
     gathers: Sharding | None  # the first layer takes the tokens of all these ranks
     gradient_dtypes: tuple[torch.dtype | None, ...]
     for_gradients: Callable[..., "Plan"]  # this plan with fewer of those, whose backward reads what this one saved
@@ -80,6 +83,16 @@ def _of_kind(gemms: LinearPlan, kind: LayerKind, rebuild_input: bool, grouping: 
         if gemms.weight_rebuild is not None and gemms.dgrad is None:  # the forward's FP8 is all that there is
             gemms = gemms._replace(weight_rebuild=Request(gemms.dtype, True))
     return with_adapter(gemms, rebuild_input) if kind.places else gemms
+
+
+def _can_search(call: Call, device: Capabilities, product: Product | None, request: Request) -> bool:
+    """Whether the peaks of `product` can spare the measuring pass of the activation kernel that answers `request`."""
+    act, scheme = call.structure.activation, call.scheme
+    if act is None or scheme is None or product is None or request.spec is None:
+        return False
+    finds_peaks = device.kernels and device.block_gemm and product.route == "tensor" and call.dtype.itemsize == 2
+    is_measured = request.spec.block == TENSOR and not scheme.delayed and (request.rowwise or request.columnwise)
+    return finds_peaks and is_measured and can_be_searched(act) and call.structure.grouping is None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -154,6 +167,10 @@ def plan_block(
     layers = LayerPlan(first, runs_again, call.holds_no_weights, sharding, None, kinds[0].stored, adapters[0]), *others
     if structure.grouping is not None:
         layers = tuple(each._replace(gemms=in_slabs(each.gemms), grouping=structure.grouping) for each in layers)
+    in_forward = _can_search(call, device, first.fprop, layers[-1].gemms.input)
+    in_backward = _can_search(call, device, layers[-1].gemms.dgrad, first.gradient) and not (
+        runs_again or hidden_in_fp8
+    )
     return Plan(
         call,
         layers=layers,
@@ -164,6 +181,7 @@ def plan_block(
         factor_gradient=factor_gradient,
         saves_source=bool(first.input_rebuild or (structure.norm and (first.needs.input or runs_again))),
         saves_hidden=needs_hidden and not runs_again,
+        searches=(in_forward, in_forward and in_backward),
         gathers=gathers,
         gradient_dtypes=gradient_dtypes,
         for_gradients=lambda dtypes: plan_block(call, device, dtypes, maybe_unset, caches_weights),

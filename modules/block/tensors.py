@@ -99,3 +99,4 @@ class Saved(NamedTuple):
     heads: HeadTensors | None = None
     groups: Groups | None = None
     factors: Tensor | None = None
+    hidden_peaks: Tensor | None = None

@@ -90,7 +90,7 @@ class _Sweep:
         plan, count, x = self.plan, len(labels), _rows_of(self.input, self.plan.input.spec, rows)
         # An FP8 weight's padding stays in the product, since cropping it would take a copy.
         outputs = self.classes if plan.fprop is None else len(self.weight.data)
-        logits = forward_product(plan, x, self.weight, self.bias, count, outputs, self.width)[:, : self.classes]
+        logits = forward_product(plan, x, self.weight, self.bias, count, outputs, self.width).values[:, : self.classes]
         statistics = logit_statistics(self.loss, logits, labels)
         if weights is None:
             return statistics
@@ -102,7 +102,8 @@ class _Sweep:
         vectors = labels, weights[rows], statistics.peak, statistics.log_sum, None
         write_logit_gradient(self.loss, request, logits, vectors, gradient, group, self.scale)
         if plan.dgrad is not None:
-            self.dx[rows] = input_gradient(plan, gradient, self.weight.for_backward(), count, self.classes, self.width)
+            weight = self.weight.for_backward()
+            self.dx[rows] = input_gradient(plan, gradient, weight, count, self.classes, self.width).values
         elif plan.needs.input:
             _add_product(self.dx[rows], gradient.dense, self.dense_weight, True)
         if plan.needs.weight is not None and not self.in_fp8:

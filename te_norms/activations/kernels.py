@@ -46,7 +46,7 @@ def _load_halves(source: tl.tuple, lanes: tl.tuple, rows: tl.tensor, cols: tl.te
 
 
 @triton.jit
-def _evaluate(source: tl.tuple, lanes: tl.tuple, rows: tl.tensor, cols: tl.tensor, ACT: tl.constexpr) -> tl.tuple:
+def evaluate(source: tl.tuple, lanes: tl.tuple, rows: tl.tensor, cols: tl.tensor, ACT: tl.constexpr) -> tl.tuple:
     """The result, and its derivatives by the first and the second half of the input."""
     _, _, row, col = lanes
     a, b = _load_halves(source, lanes, rows, cols, ACT)
@@ -87,7 +87,7 @@ def forward_tile(
     source, factors, rows, cols, sink, shift = operands
     if not FORMAT.skippable or not scale_is_set(sink):
         lanes = tile_lanes(tile_corner(program, cols, TILE), FORMAT, TILE)
-        y, _, _ = _evaluate(source, lanes, rows, cols, ACT)
+        y, _, _ = evaluate(source, lanes, rows, cols, ACT)
         if shift is not None and factors.weights is not None:
             y *= _row_factors(factors, shift, lanes[2], rows)[1]
         store_tiles((y,), lanes[0], lanes[1], padded(cols, FORMAT.pad), rows, cols, sink, FORMAT, shift)
@@ -123,7 +123,7 @@ def _backward_tile(
     first_row, first_col, row, col = tile_lanes(corner, FORMAT, TILE)
     source_col = tl.where(col < cols, col, col - cols) if STRADDLE else col
     mask = (row < rows)[:, None] & (source_col < cols)[None, :]
-    y, by_a, by_b = _evaluate(source, (first_row, first_col, row, source_col), rows, cols, ACT)
+    y, by_a, by_b = evaluate(source, (first_row, first_col, row, source_col), rows, cols, ACT)
     if STRADDLE:
         first_half = (col < cols)[None, :]
         y = tl.where(first_half, y, 0.0)
@@ -202,9 +202,17 @@ def _family(act: Activation, grouped: bool) -> str:
 
 @plan_cache
 def forward_plan(
-    kernel: Any, act: Activation, device: Capabilities, result: tuple[Request, bool, bool], grouped: bool = False
+    kernel: Any,
+    act: Activation,
+    device: Capabilities,
+    result: tuple[Request, bool, bool],
+    grouped: bool = False,
+    measured: bool = False,
 ) -> TilePlan:
-    return TilePlan.of(kernel, _family(act, grouped), (act,), device, result, stacked=grouped)
+    family = _family(act, grouped)
+    return TilePlan.of(
+        kernel, family, (act,), device, result, stacked=grouped, backwards=not grouped, measured=measured
+    )
 
 
 @plan_cache
@@ -215,15 +223,16 @@ def backward_plan(
     device: Capabilities,
     *results: tuple[Request, bool, bool],
     grouped: bool = False,
+    measured: bool = False,
 ) -> tuple[TilePlan, bool]:
     request = results[0][0]
     seam = max(request.pad, request.spec.block[1] if request.spec else 1)
     straddle = act.gated and not act.interleaved and width % seam != 0
     family = _family(act, grouped) + "_backward"
-    return TilePlan.of(kernel, family, (act, straddle), device, *results, stacked=grouped), straddle
+    return TilePlan.of(kernel, family, (act, straddle), device, *results, stacked=grouped, measured=measured), straddle
 
 
-def _source(x: Tensor, up: Tensor | None, bias: Tensor | None) -> tuple[Any, ...]:
+def source_of(x: Tensor, up: Tensor | None, bias: Tensor | None) -> tuple[Any, ...]:
     return (*strided_rows(x), *strided_rows(up), packed(bias))
 
 
@@ -237,9 +246,14 @@ def forward(
     out: Outputs,
     scale: Tensor | None,
     amax: Tensor | None,
+    measured: Tensor | None = None,
 ) -> None:
-    plan = forward_plan(activation_kernel, act, capabilities(x.device), (request, scale is not None, amax is not None))
-    plan.run((_source(x, up, bias),), row_count(x), width, out, scale, amax, x.device)
+    """`measured` is the result's amax, if that is known."""
+    device, rows, result = x.device, row_count(x), (request, scale is not None, amax is not None)
+    plan = forward_plan(activation_kernel, act, capabilities(device), result, measured=measured is not None)
+    sink = plan.sink(out, rows, width, scale, amax, device, measured)
+    plan.launch(rows, width, device, (source_of(x, up, bias), rows, width, sink))
+    finish_sums(sink, out)
 
 
 def backward(
@@ -254,12 +268,15 @@ def backward(
     rebuild_scale: Tensor | None,
     scale: Tensor | None,
     amax: Tensor | None,
+    measured: Tensor | None = None,
 ) -> None:
     device, rows, width = x.device, row_count(x), int(dy.shape[-1])
     results = (request, scale is not None, amax is not None), (rebuild, rebuild_scale is not None, False)
-    plan, straddle = backward_plan(activation_backward_kernel, act, width, capabilities(device), *results)
-    sink = plan.sink(grads.input, rows, 2 * width if act.gated else width, scale, amax, device)
+    plan, straddle = backward_plan(
+        activation_backward_kernel, act, width, capabilities(device), *results, measured=measured is not None
+    )
+    sink = plan.sink(grads.input, rows, 2 * width if act.gated else width, scale, amax, device, measured)
     side = make_sink(plan.formats[1], plan.measures[1], grads.rebuilt, width, rebuild_scale, None, None, device)
-    arguments = (_source(x, up, bias), *strided_rows(dy), rows, width, sink, side)
+    arguments = (source_of(x, up, bias), *strided_rows(dy), rows, width, sink, side)
     plan.launch(rows, 2 * width if straddle else width, device, arguments)
     finish_sums(sink, grads.input)

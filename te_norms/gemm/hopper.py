@@ -9,6 +9,7 @@ import torch
 from te_norms.gemm import cublas
 from te_norms.gemm.problem import GroupedProblem, Problem, Variant
 from te_norms.quantization.groups import SLAB, TILE_ROWS, most_units
+from te_norms.quantization.peaks import peaks_shape
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, ROW, TENSOR
 from te_norms.runtime import driver
 from te_norms.runtime.building import built
@@ -39,6 +40,7 @@ class Mode(NamedTuple):
     bias: bool
     grouping: str
     low_rank: bool
+    peaks: bool
 
 
 class _Copied(NamedTuple):
@@ -74,7 +76,7 @@ def tile_count(problem: Problem | GroupedProblem) -> int:
 
 def _copied(problem: Problem | GroupedProblem) -> list[_Copied | None]:
     """a, b and the result; then the scales of a and of b, if they are 1x128; then the low-rank factors, if any."""
-    rows, cols, depth, ((a_dtype, b_dtype, out_dtype), (a_block, b_block), _, _, grouping, low_rank) = problem[:4]
+    rows, cols, depth, ((a_dtype, b_dtype, out_dtype), (a_block, b_block), _, _, grouping, low_rank, _) = problem[:4]
     staged_bytes = 128 if a_block == BLOCK_1D else 256  # of each result row: all the shared memory that the ring leaves
     out = _Copied(out_dtype, (rows, cols), (HALF, staged_bytes // out_dtype.itemsize), 128)
     factors: list[_Copied | None] = [None, None]
@@ -106,9 +108,9 @@ def example_problem(variant: Variant) -> Problem | GroupedProblem:
 
 
 def parameter_codes(variant: Variant) -> list[str]:
-    """Each descriptor is a tensor map, its sizes and its strides. Four pointers, three sizes and a table follow."""
+    """Each descriptor is a tensor map, its sizes and its strides. Five pointers, three sizes and a table follow."""
     ranks = [len(each.shape) for each in _copied(example_problem(variant)) if each is not None]
-    return [*(code for rank in ranks for code in (driver.TENSOR_MAP, *"i" * rank, *"q" * rank)), *"QQQQiiiQ"]
+    return [*(code for rank in ranks for code in (driver.TENSOR_MAP, *"i" * rank, *"q" * rank)), *"QQQQQiiiQ"]
 
 
 def compile_for(variant: Variant) -> Any:
@@ -120,11 +122,11 @@ def compile_for(variant: Variant) -> Any:
         return gluon.TensorDescriptor(compiler.pointer_to(copied.dtype, True), *sizes, layout)
 
     descriptors = [each and example(each) for each in _copied(example_problem(variant))]
-    pointed_at = torch.float32, torch.float32, variant.dtypes[2], torch.int32, torch.int32
+    pointed_at = torch.float32, torch.float32, variant.dtypes[2], variant.dtypes[2], torch.int32, torch.int32
     *pointers, table = (compiler.pointer_to(dtype, True) for dtype in pointed_at)
     # Triton assumes that 16 divides a size if it divides the example. A count of rows or of groups can be any.
     sizes = _CHECK_SIZES if variant.grouping == "none" else (17, 16, 17)
-    mode = Mode(SCALINGS[variant.blocks], variant.fast_accumulation, variant.bias, variant.grouping, variant.low_rank)
+    mode = Mode(SCALINGS[variant.blocks], variant.fast_accumulation, variant.bias, *variant[4:])
     examples = [*descriptors, *pointers, *sizes, table, compiler.Record(mode)]
     return compiler.compile_kernel(_kernel().hopper_gemm_kernel, examples, {"num_warps": 4, "maxnreg": _REGISTERS})
 
@@ -180,13 +182,14 @@ class Gemm:
         table: int = 0,
         left: int = 0,
         right: int = 0,
+        peaks: int = 0,
     ) -> None:
         of_a, of_b, of_out, of_a_strips, of_b_strips, of_left, of_right = self._descriptors
         strips = (of_a_strips and (a_scale, *of_a_strips)) + (of_b_strips and (b_scale, *of_b_strips))
         factors = of_left and (left, *of_left, right, *of_right)
         self._kernel.launch(
             stream, self._programs, a, *of_a, b, *of_b, out - self._before_out, *of_out, *strips, *factors,
-            a_scale, b_scale, bias, counter if self.counter_bytes else 0, *self._sizes, table,
+            a_scale, b_scale, bias, peaks, counter if self.counter_bytes else 0, *self._sizes, table,
         )  # fmt: skip
 
 
@@ -207,8 +210,11 @@ def disagreement(variant: Variant, kernel: driver.Function, device: torch.device
     for gemm in (cublas.Gemm(problem, device), Gemm(problem, kernel, 2, False), Gemm(problem, kernel, 2, True)):
         out = torch.full((rows, cols), torch.nan, dtype=variant.dtypes[2], device=device)
         scratch = torch.zeros(gemm.workspace_bytes + 4, dtype=torch.uint8, device=device)
-        factors = (scratch, left, right) if results else ()
-        gemm.launch(current_stream(device), *[t.data_ptr() for t in (*operands, out, scratch, scratch, *factors)])
+        peaks = out.new_zeros(peaks_shape(rows, cols))
+        ours_only = (scratch, left, right, peaks) if results else ()
+        gemm.launch(current_stream(device), *[t.data_ptr() for t in (*operands, out, scratch, scratch, *ours_only)])
+        if ours_only and variant.peaks and not torch.equal(peaks.T, out.view(rows, -1, COLS).abs().amax(2)):
+            return "its peaks differ from those of its result"
         results.append(out.float())
     # The two may add the bias, and the low-rank term, before or after rounding.
     added = left.float() @ right.float().T * variant.low_rank

@@ -33,6 +33,9 @@ class Tile(NamedTuple):
     b_row: gl.tensor
 
 
+TILE_FIELDS = gl.constexpr(len(Tile._fields))
+
+
 @jit
 def padded(size: gl.tensor) -> gl.tensor:
     return gl.cdiv(size, SLAB) * SLAB
@@ -102,7 +105,25 @@ def tile_at(schedule: Schedule, number: gl.tensor, MODE: gl.constexpr) -> Tile:
         return Tile(group * schedule.rows + row, col, schedule.rows - row, group, steps, a_row, b_row)
     else:
         row, col = _corner_in_matrix(schedule, number)
+        return tile_from(schedule, (row, col), MODE)
+
+
+@jit
+def fields_of(tile: Tile, MODE: gl.constexpr) -> gl.tuple:
+    """Those that `tile_from` needs."""
+    if MODE.grouping == "none":
+        return tile.row, tile.col
+    else:
+        return tile
+
+
+@jit
+def tile_from(schedule: Schedule, fields: gl.tuple, MODE: gl.constexpr) -> Tile:
+    row, col = fields[0], fields[1]
+    if MODE.grouping == "none":
         return Tile(row, col, schedule.rows - row, gl.to_tensor(0), gl.cdiv(schedule.depth, STEP), row, col)
+    else:
+        return Tile(row, col, fields[2], fields[3], fields[4], fields[5], fields[6])
 
 
 @jit

@@ -14,9 +14,10 @@ from te_norms.quantization import reference
 from te_norms.quantization.cast import recast
 from te_norms.quantization.formats import ENCODINGS
 from te_norms.quantization.outputs import Request
+from te_norms.quantization.peaks import SEGMENT, WithPeaks, peaks_shape
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, MX_BLOCK, ROW, TENSOR, WHOLE, Spec
 from te_norms.runtime.device import capabilities, holds_data
-from te_norms.runtime.internals import HAS_SCALED_MM, autocast_disabled, scaled_mm, scaled_mm_v2
+from te_norms.runtime.internals import HAS_SCALED_MM, autocast_disabled, dispatch_mode_count, scaled_mm, scaled_mm_v2
 from te_norms.runtime.ops import replayable_op
 from te_norms.runtime.shapes import RANK_PADDING, aligned, first_rows, round_up, with_own_memory
 from te_norms.runtime.sizes import derived
@@ -120,7 +121,9 @@ def _variant(route: str, a: Spec, b: Spec, has_bias: bool, dtype: torch.dtype, f
     return Variant((a.dtype, b.dtype, dtype), (ROW, ROW) if route == "row" else (a.block, b.block), has_bias, fast)
 
 
-def _on_hopper(route: str, variant: Variant, a: Operand, parts: list[Operand], bias: Any, factors: Factors) -> Tensor:
+def _on_hopper(
+    route: str, variant: Variant, a: Operand, parts: list[Operand], bias: Any, factors: Factors, peaks: Tensor | None
+) -> Tensor:
     """A launch for each part of `b`, which writes its own columns of the result."""
     (rows, depth), width, start = a.data.shape, sum([part.data.shape[0] for part in parts]), 0
     out, a_scale = empty((rows, width), variant.dtypes[2], a.data.device), _scales(a, route)
@@ -132,7 +135,8 @@ def _on_hopper(route: str, variant: Variant, a: Operand, parts: list[Operand], b
             own = left, _starting_at(right, start * rank)
             problem = problem._replace(low_rank=(left.shape[0], cols if parts[1:] else right.shape[0], rank))
         operands = a.data, a_scale, b.data, _scales(b, route), _starting_at(bias, start)
-        direct.matmul(problem, _starting_at(out, start), list(map(with_own_memory, operands)), own)
+        own_peaks = _starting_at(peaks, 0 if peaks is None else start // SEGMENT * rows)
+        direct.matmul(problem, _starting_at(out, start), list(map(with_own_memory, operands)), own, own_peaks)
         start += cols
     return out
 
@@ -158,8 +162,10 @@ def _padding(product: Product) -> int:
     return 128 if product.route == "mx" else 16 if product.route == "folded" else padding_for(product.a)
 
 
-def _on_fp8_units(product: Product, a: Operand, parts: list[Operand], bias: Any, factors: Factors = ()) -> Tensor:
-    """Only on Hopper can `b` have several `parts`, or `factors` be given."""
+def _on_fp8_units(
+    product: Product, a: Operand, parts: list[Operand], bias: Any, factors: Factors = (), peaks: Tensor | None = None
+) -> Tensor:
+    """Only on Hopper can `b` have several `parts`, or `factors` and room for `peaks` be given."""
     route, dtype, fast, pad = product.route, product.out_dtype, product.fast_accumulation, _padding(product)
     if route == "folded":
         route, a, parts = "row", _fold(a), list(map(_fold, parts))
@@ -180,8 +186,9 @@ def _on_fp8_units(product: Product, a: Operand, parts: list[Operand], bias: Any,
             bias = from_torch((cols,), wanted, padded_bias, bias, cols, wanted)
     fused = bias if fuses_bias else None
     if on_hopper:
-        variant = _variant(route, a.spec, b.spec, fused is not None, dtype, fast)._replace(low_rank=bool(factors))
-        out = _on_hopper(route, variant, a, parts, fused, tuple(map(aligned, factors)))
+        variant = _variant(route, a.spec, b.spec, fused is not None, dtype, fast)
+        variant = variant._replace(low_rank=bool(factors), peaks=peaks is not None)
+        out = _on_hopper(route, variant, a, parts, fused, tuple(map(aligned, factors)), peaks)
     else:
         out = from_torch(shape, dtype, _torch_gemm(route, b.spec), route, a, parts[0], fused, dtype, fast)
     out = out if dtype == product.out_dtype else out.to(product.out_dtype)
@@ -269,7 +276,7 @@ def _side_by_side(bias: Tensor | None, *results: Tensor) -> Tensor:
     return out if bias is None else out.add_(bias)
 
 
-def _takes_factors(product: Product, has_bias: bool, left: Tensor) -> bool:
+def _takes_factors(product: Product, has_bias: bool, left: Tensor, peaks: bool = False) -> bool:
     """Whether the Hopper kernel can add the low-rank term."""
     dtype, fast = product.out_dtype, product.fast_accumulation
     if dtype.itemsize != 2 or left.shape[1] % RANK_PADDING:
@@ -277,7 +284,7 @@ def _takes_factors(product: Product, has_bias: bool, left: Tensor) -> bool:
     variant = _variant(
         "row" if product.route == "folded" else product.route, product.a, product.b, has_bias, dtype, fast
     )
-    return direct.has_kernel_for(variant._replace(low_rank=True), left.device)
+    return direct.has_kernel_for(variant._replace(low_rank=True, peaks=peaks), left.device)
 
 
 @replayable_op
@@ -310,3 +317,21 @@ def fp8_matmul_parts(
     results = [fp8_matmul(unrounded, a, a_scale_inv, *part[1:], None, rows, part.data.shape[0]) for part in parts]
     out = from_torch((rows, cols), unrounded.out_dtype, _side_by_side, bias, *results)
     return plus_product(out.to(product.out_dtype), factors)
+
+
+def fp8_matmul_with_peaks(
+    product: Product, a: Operand, parts: list[Operand], bias: Tensor | None, factors: Factors, rows: int, cols: int
+) -> WithPeaks | None:
+    """`fp8_matmul_parts` with its result's peaks, or `None` if no GEMM here finds them.
+
+    Under a dispatch mode none does, so that graphs, checkpoint policies and `monitor` see the ops that they know.
+    """
+    if dispatch_mode_count() or not (holds_data(a.data) and a.data.numel() and is_direct(a.data.device)):
+        return None
+    shape, heights = peaks_shape(rows, cols), [part.data.shape[0] for part in parts]
+    if a.data.shape[0] != shape[1] or sum(heights) != cols or any([height % SEGMENT for height in heights]):
+        return None
+    if factors and not _takes_factors(product, bias is not None, factors[0], True):
+        return None
+    peaks = empty(shape, product.out_dtype, a.data.device)
+    return WithPeaks(_without_padding(_on_fp8_units(product, a, parts, bias, factors, peaks), rows, cols), peaks)

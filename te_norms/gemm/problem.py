@@ -14,6 +14,7 @@ class Variant(NamedTuple):
     fast_accumulation: bool
     grouping: str = "none"  # or "rows" or "depth", as `hopper_schedule` describes them
     low_rank: bool = False  # `left @ right.T` is added, whose factors have the result's dtype
+    peaks: bool = False  # those of a 16-bit result are written too: see `quantization.peaks`
 
 
 class Problem(NamedTuple):

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from te_norms.gemm.flops import count_product
-from te_norms.gemm.matmul import Factors, fp8_matmul, fp8_matmul_parts, plus_product
+from te_norms.gemm.matmul import Factors, Operand, fp8_matmul, fp8_matmul_parts, fp8_matmul_with_peaks, plus_product
 from te_norms.gemm.routes import Product, folded, padding_for, plan_product, route_for
 from te_norms.quantization.cast import cast, recast
 from te_norms.quantization.outputs import Matrix, Outputs, Request
+from te_norms.quantization.peaks import WithPeaks
 from te_norms.quantization.scheme import Scheme
 from te_norms.quantization.slots import GemmSlots, Slot
 from te_norms.quantization.spec import TENSOR, Spec
@@ -173,33 +174,46 @@ def _times_input(gradient: Tensor, x: Tensor, inputs: int, dtype: torch.dtype) -
         return torch.mm(left, right).to(dtype)
 
 
-def _fp8_product(product: Product, a: Outputs, b: Matrix, bias: Any, factors: Factors, rows: int, cols: int) -> Tensor:
+def _fp8_product(
+    product: Product, a: Outputs, b: Matrix, bias: Any, factors: Factors, peaks: bool, rows: int, cols: int
+) -> WithPeaks:
     """`b` may hold a tuple of parts, and one of their scales."""
-    if not factors and not isinstance(b.data, tuple):
-        return fp8_matmul(product, a.data, a.scale_inv, *b, bias, rows, cols)
     parts, scales = (each if isinstance(each, tuple) else (each,) for each in b)
-    return fp8_matmul_parts(product, a.data, a.scale_inv, parts, scales, bias, factors, rows, cols)
+    if peaks:
+        left = Operand(product.a, a.data, a.scale_inv)
+        right = [Operand(product.b, *part) for part in zip(parts, scales, strict=True)]
+        if found := fp8_matmul_with_peaks(product, left, right, bias, factors, rows, cols):
+            return found
+    if not factors and not isinstance(b.data, tuple):
+        return WithPeaks(fp8_matmul(product, a.data, a.scale_inv, *b, bias, rows, cols))
+    return WithPeaks(fp8_matmul_parts(product, a.data, a.scale_inv, parts, scales, bias, factors, rows, cols))
 
 
 def forward_product(
-    plan: LinearPlan, x: Outputs, weight: Outputs, bias: Tensor | None, *sizes: int, factors: Factors = ()
-) -> Tensor:
-    """Each of the three products takes the layer's tokens, outputs and inputs, without their padding."""
+    plan: LinearPlan, x: Outputs, weight: Outputs, bias: Any, *sizes: int, factors: Factors = (), peaks: bool = False
+) -> WithPeaks:
+    """Each of the three products takes the layer's tokens, outputs and inputs, without their padding.
+
+    `peaks` asks for those, of a 16-bit product under whole-tensor scales. The GEMM may still give none.
+    """
     tokens, outputs, inputs = sizes
     if plan.fprop is None:
-        return plus_product(from_torch((tokens, outputs), plan.dtype, _linear, x.dense, weight.dense, bias), factors)
+        out = from_torch((tokens, outputs), plan.dtype, _linear, x.dense, weight.dense, bias)
+        return WithPeaks(plus_product(out, factors))
     count_product(tokens, outputs, inputs)
-    return _fp8_product(plan.fprop, x, Matrix(weight.data, weight.scale_inv), bias, factors, tokens, outputs)
+    return _fp8_product(plan.fprop, x, Matrix(weight.data, weight.scale_inv), bias, factors, peaks, tokens, outputs)
 
 
-def input_gradient(plan: LinearPlan, gradient: Outputs, weight: Matrix, *sizes: int, factors: Factors = ()) -> Tensor:
+def input_gradient(
+    plan: LinearPlan, gradient: Outputs, weight: Matrix, *sizes: int, factors: Factors = (), peaks: bool = False
+) -> WithPeaks:
     tokens, outputs, inputs = sizes
     if plan.dgrad is None:
         values = _values(plan, plan.weight, weight)
         dx = from_torch((tokens, inputs), plan.dtype, _times_weight, gradient.dense, values, inputs)
-        return plus_product(dx, factors)
+        return WithPeaks(plus_product(dx, factors))
     count_product(tokens, inputs, outputs)
-    return _fp8_product(plan.dgrad, gradient, weight, None, factors, tokens, inputs)
+    return _fp8_product(plan.dgrad, gradient, weight, None, factors, peaks, tokens, inputs)
 
 
 def weight_gradient(plan: LinearPlan, gradient: Matrix, x: Matrix, tokens: int, outputs: int, inputs: int) -> Tensor:

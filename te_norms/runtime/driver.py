@@ -6,7 +6,7 @@ import re
 import struct
 import threading
 from collections.abc import Sequence
-from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_int, c_size_t, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 import torch
@@ -95,6 +95,11 @@ class Function:
         self._pack(memory, 0, programs, self._sizes, stream, *values)
         if status := self._launch(memory, self._handle, pointers, None):
             _fail("cuLaunchKernelEx", status)
+
+
+def fill_halves(stream: int, address: int, bits: int, count: int) -> None:
+    """Sets `count` 16-bit words."""
+    _call("cuMemsetD16Async", c_uint64(address), c_uint16(bits), c_size_t(count), c_void_p(stream))
 
 
 @functools.cache

@@ -5,10 +5,24 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.language import condition
 
-__all__ = ["TensorDescriptor", "gl", "hopper", "jit", "mbarrier", "reinterpreted", "tma", "tma_load", "tma_store"]
+__all__ = [
+    "TensorDescriptor",
+    "barrier",
+    "condition",
+    "gl",
+    "hopper",
+    "jit",
+    "mbarrier",
+    "reinterpreted",
+    "tma",
+    "tma_load",
+    "tma_store",
+]
 
 # Renamed in 3.8.
+barrier = getattr(gl, "barrier", "condition", None) or gl.thread_barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 

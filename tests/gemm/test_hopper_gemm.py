@@ -154,6 +154,14 @@ def test_the_check_for_untested_releases_tells_a_wrong_kernel_from_a_right_one(b
 
 
 @on_hopper
+def test_the_check_for_untested_releases_wants_the_peaks():
+    device, plain = torch.device("cuda", 0), Variant((*[torch.float8_e4m3fn] * 2, BF16), (TENSOR, TENSOR), False, False)
+    variant = plain._replace(peaks=True)
+    assert hopper.disagreement(variant, hopper.kernel_for(variant, device), device) is None
+    assert "peaks" in hopper.disagreement(variant, hopper.kernel_for(plain, device), device)
+
+
+@on_hopper
 @pytest.mark.parametrize("recipe", ["current", "blockwise"])
 def test_no_token_count_compiles_a_kernel(recipe):
     """The counts reach cuBLASLt and our kernel, with and without a counter."""

@@ -39,6 +39,9 @@ class Driver:
     def cuModuleGetFunction(self, function, module, _name):
         function._obj.value = module.value
 
+    def cuMemsetD16Async(self, address, bits, count, _stream):
+        at_address(address.value, torch.int16, count.value).fill_(bits.value)
+
     def cuDriverGetVersion(self, _version):
         pass
 
@@ -66,7 +69,7 @@ def _arguments(example, values):
     return example if example in (None, 1) else next(values)
 
 
-def _multiply(problem, a, a_scale, b, b_scale, bias, out, factors=()):
+def _multiply(problem, a, a_scale, b, b_scale, bias, out, factors=(), peaks=0):
     rows, cols, depth, variant, out_stride, _ = problem
 
     def values(data, scales, lines, dtype, block):
@@ -87,6 +90,8 @@ def _multiply(problem, a, a_scale, b, b_scale, bias, out, factors=()):
         total[: len(factors[0]), : len(factors[1])] += factors[0].float() @ factors[1].float().T
     memory = at_address(out, variant.dtypes[2], (rows - 1) * (out_stride or cols) + cols)
     memory.as_strided((rows, cols), (out_stride or cols, 1)).copy_(total)
+    if peaks:
+        at_address(peaks, variant.dtypes[2], cols // 128, rows).copy_(total.view(rows, -1, 128).abs().amax(2).T)
 
 
 @contextlib.contextmanager
@@ -108,9 +113,9 @@ def simulated_hopper():
                 at_address(values[index - 1], variant.dtypes[2], *values[index + 1 : index + 3])
                 for index in (maps[-2:] if variant.low_rank else ())
             ]
-            a_scale, b_scale, bias, counter, *sizes, _table = values[-8:]
+            a_scale, b_scale, bias, peaks, counter, *sizes, _table = values[-9:]
             assert not counter or at_address(counter, torch.int32).add_(1).item() == 1
-            _multiply(Problem(*sizes, variant, values[maps[2] + 3]), a, a_scale, b, b_scale, bias, out, factors)
+            _multiply(Problem(*sizes, variant, values[maps[2] + 3]), a, a_scale, b, b_scale, bias, out, factors, peaks)
 
         return simulated.load("hopper_gemm_kernel", hopper.parameter_codes(variant), run)
 
