@@ -12,6 +12,8 @@ A low-rank term takes further stages: its 16-bit factors fill the same buffers, 
 
 from typing import NamedTuple
 
+import triton
+
 from te_norms.gemm import hopper as host
 from te_norms.gemm.hopper_peaks import left_and_right, peak_bits, store_peaks
 from te_norms.gemm.hopper_schedule import (
@@ -32,10 +34,22 @@ from te_norms.gemm.hopper_schedule import (
     tile_at,
     tile_from,
 )
-from te_norms.runtime.gluon import gl, hopper, jit, mbarrier, reinterpreted, tma, tma_load, tma_store
+from te_norms.runtime.gluon import (
+    barrier,
+    condition,
+    gl,
+    hopper,
+    jit,
+    mbarrier,
+    reinterpreted,
+    tma,
+    tma_load,
+    tma_store,
+)
 
 HALF, RANK_STEP = gl.constexpr(host.HALF), gl.constexpr(host.RANK_STEP)
 STAGES = gl.constexpr(4)
+TURN_BARRIERS = gl.constexpr(14)  # and 15: the last two of a program's, since Triton counts its own from 0
 HALF_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 LOW_RANK_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 DOWN, ACROSS = gl.constexpr(gl.SliceLayout(1, HALF_LAYOUT.value)), gl.constexpr(gl.SliceLayout(0, HALF_LAYOUT.value))
@@ -67,6 +81,14 @@ class Cursor(NamedTuple):
 
     stage: gl.tensor
     phase: gl.tensor  # flips on each lap
+
+
+class Unfinished(NamedTuple):
+    """The lower half of a tile, whose last product is under way while the upper half is stored."""
+
+    total: gl.tensor  # of the other products, unless the tensor cores keep that
+    product: gl.tensor
+    square: gl.tensor  # its 128x128 scale
 
 
 class Epilogue(NamedTuple):
@@ -149,40 +171,79 @@ def _copy_in(sources: Operands, ring: Ring, schedule: Schedule, MODE: gl.constex
 
 
 @jit
-def _start_product(ring: Ring, at: Cursor, total: gl.tensor, ROW: gl.constexpr, ADD: gl.constexpr) -> gl.tensor:
+def _start_product(ring: Ring, at: Cursor, total: gl.tensor, ROW: gl.constexpr, adds: gl.tensor) -> gl.tensor:
     a, b = ring.buffers.a.index(at.stage).slice(ROW, HALF), ring.buffers.b.index(at.stage).permute((1, 0))
-    return hopper.warpgroup_mma(a, b, total, use_acc=ADD, is_async=True)
+    return hopper.warpgroup_mma(a, b, total, use_acc=adds, is_async=True)
+
+
+@jit
+def _start_both(
+    ring: Ring, at: Cursor, upper: gl.tensor, lower: gl.tensor, ROW: gl.constexpr, ADDS: gl.constexpr
+) -> gl.tuple:
+    """Also waits for all products but these two."""
+    started = _start_product(ring, at, upper, ROW, ADDS), _start_product(ring, at, lower, ROW + HALF, ADDS)
+    return hopper.warpgroup_mma_wait(2, started)
 
 
 @jit
 def _sum_in_tensor_cores(ring: Ring, at: Cursor, steps: gl.tensor, ROW: gl.constexpr) -> gl.tuple:
     zero = gl.zeros((HALF, COLS), gl.float32, HALF_LAYOUT)
-    # If `previous` started as `at.stage`, Triton 3.6 would not carry it through the loop.
-    upper, lower, previous = zero, zero, 0
-    for step in range(steps):
-        mbarrier.wait(ring.full.index(at.stage), at.phase)
-        started = _start_product(ring, at, upper, ROW, True), _start_product(ring, at, lower, ROW + HALF, True)
-        upper, lower = hopper.warpgroup_mma_wait(2, started)
-        mbarrier.arrive(ring.empty.index(previous), pred=step > 0)
-        previous = at.stage
-        at = _advance(at)
-    upper, lower = hopper.warpgroup_mma_wait(0, (upper, lower))
-    mbarrier.arrive(ring.empty.index(previous))
-    return upper, lower, at
+    upper, lower = _start_both(ring, at, zero, zero, ROW, False)
+    for _ in range(1, steps):
+        following = _advance(at)
+        mbarrier.wait(ring.full.index(following.stage), following.phase)
+        upper, lower = _start_both(ring, following, upper, lower, ROW, True)
+        mbarrier.arrive(ring.empty.index(at.stage))
+        at = following
+    return hopper.warpgroup_mma_wait(1, (upper,)), Unfinished(zero, lower, gl.to_tensor(1.0)), at
+
+
+@triton.constexpr_function
+def _barrier_ptx(action: str, number: int) -> str:
+    return f"bar.{action} {number}, 256;"
 
 
 @jit
-def _add_scaled(total: gl.tensor, product: gl.tensor, scales: gl.tuple) -> gl.tensor:
-    for i in gl.static_range(len(scales)):
-        product *= scales[i]
+def _await_turn(ROW: gl.constexpr) -> None:
+    PTX: gl.constexpr = _barrier_ptx("sync", TURN_BARRIERS + ROW // (2 * HALF))
+    gl.inline_asm_elementwise(PTX, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@jit
+def _end_turn(ROW: gl.constexpr) -> None:
+    PTX: gl.constexpr = _barrier_ptx("arrive", TURN_BARRIERS + 1 - ROW // (2 * HALF))
+    gl.inline_asm_elementwise(PTX, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@jit
+def _start_in_turn(ring: Ring, at: Cursor, total: gl.tensor, ROW: gl.constexpr, adds: gl.tensor) -> gl.tensor:
+    """Left alone, the warpgroups fall into step: both multiply at once, and then both add."""
+    _await_turn(ROW)
+    product = _start_product(ring, at, total, ROW, adds)
+    _end_turn(ROW)
+    return product
+
+
+@jit
+def _add_scaled(total: gl.tensor, product: gl.tensor, scales: gl.tuple) -> gl.tuple:
+    """Waits for `product`. Returns the sum, and the values that are left in the product's registers."""
+    product = hopper.warpgroup_mma_wait(0, (product,))
+    if len(scales) == 2:
+        product *= scales[0]
+    total += product * scales[len(scales) - 1] if len(scales) else product
     # The empty instruction stops the compiler from moving the sum past the next product, which takes 64 more registers.
-    return gl.inline_asm_elementwise("", "=r,0", [total + product], gl.float32, is_pure=False, pack=1)
+    return gl.inline_asm_elementwise("", "=r,0", [total], gl.float32, is_pure=False, pack=1), product
 
 
 @jit
 def _a_strip(ring: Ring, at: Cursor, ROW: gl.constexpr) -> gl.tensor:
     PIECE: gl.constexpr = ring.buffers.a_strips.shape[1]
     return ring.buffers.a_strips.index(at.stage * (ROWS // PIECE) + ROW // PIECE).slice(ROW % PIECE, HALF).load(DOWN)
+
+
+@jit
+def _b_scale(ring: Ring, at: Cursor, square: gl.tensor, MODE: gl.constexpr) -> gl.tensor:
+    return ring.buffers.b_strips.index(at.stage).load(ACROSS) if MODE.scaling == "strips" else square
 
 
 @jit
@@ -198,30 +259,50 @@ def _half_scales(ring: Ring, at: Cursor, b_scale: gl.tensor, MODE: gl.constexpr,
 
 @jit
 def _sum_in_fp32(
-    ring: Ring, at: Cursor, steps: gl.tensor, squares: gl.tensor, MODE: gl.constexpr, ROW: gl.constexpr
+    ring: Ring,
+    at: Cursor,
+    steps: gl.tensor,
+    squares: gl.tensor,
+    never: gl.tensor,
+    MODE: gl.constexpr,
+    ROW: gl.constexpr,
 ) -> gl.tuple:
-    """`squares` points at this tile's 128x128 scales, if it has them."""
+    """`squares` points at this tile's 128x128 scales, if it has them.
+
+    From the end of one product to the start of its next, a warpgroup has only as long as the other's product takes.
+    The additions fill that time, so the ring's barriers and the loop's branch come while a product is under way.
+
+    A product seems to add to the one before, but `never` does. Otherwise ptxas gives it other registers, and spills.
+    """
     zero = gl.zeros((HALF, COLS), gl.float32, HALF_LAYOUT)
-    upper, lower = zero, zero
-    for step in range(steps):
-        mbarrier.wait(ring.full.index(at.stage), at.phase)
-        product = _start_product(ring, at, zero, ROW, False)
-        if MODE.scaling == "strips":
-            b_scale = ring.buffers.b_strips.index(at.stage).load(ACROSS)
-        else:
-            b_scale = gl.load(squares + step) if MODE.scaling == "squares" else 1.0
-        scales = _half_scales(ring, at, b_scale, MODE, ROW)
-        upper = _add_scaled(upper, hopper.warpgroup_mma_wait(0, (product,)), scales)
+    product = _start_in_turn(ring, at, zero, ROW, False)
+    upper, lower, square = zero, zero, gl.load(squares) if MODE.scaling == "squares" else gl.to_tensor(1.0)
+    for step in range(1, steps):
+        b_scale, following = _b_scale(ring, at, square, MODE), _advance(at)
         if MODE.scaling == "squares":
-            # This wait passes at once. Without it ptxas overlaps the two halves, and runs out of registers.
-            mbarrier.wait(ring.full.index(at.stage), at.phase)
-        product = _start_product(ring, at, zero, ROW + HALF, False)
+            square = gl.load(squares + step)
+        upper, spent = _add_scaled(upper, product, _half_scales(ring, at, b_scale, MODE, ROW))
+        product = _start_in_turn(ring, at, spent, ROW + HALF, never)
         scales = _half_scales(ring, at, b_scale, MODE, ROW + HALF)
-        product = hopper.warpgroup_mma_wait(0, (product,))
+        mbarrier.wait(ring.full.index(following.stage), following.phase)
+        lower, spent = _add_scaled(lower, product, scales)
+        product = _start_in_turn(ring, following, spent, ROW, never)
         mbarrier.arrive(ring.empty.index(at.stage))
-        lower = _add_scaled(lower, product, scales)
-        at = _advance(at)
-    return upper, lower, at
+        barrier()  # or Triton puts one just before the next product
+        at = following
+    upper, spent = _add_scaled(upper, product, _half_scales(ring, at, _b_scale(ring, at, square, MODE), MODE, ROW))
+    return upper, Unfinished(lower, _start_in_turn(ring, at, spent, ROW + HALF, never), square), at
+
+
+@jit
+def _finish(ring: Ring, at: Cursor, lower: Unfinished, MODE: gl.constexpr, ROW: gl.constexpr) -> gl.tuple:
+    if MODE.fast_accumulation:
+        total = hopper.warpgroup_mma_wait(0, (lower.product,))
+    else:
+        scales = _half_scales(ring, at, _b_scale(ring, at, lower.square, MODE), MODE, ROW + HALF)
+        total, _ = _add_scaled(lower.total, lower.product, scales)
+    mbarrier.arrive(ring.empty.index(at.stage))
+    return total, _advance(at)
 
 
 @jit
@@ -266,6 +347,18 @@ def _corner_of_half(tile: Tile, MODE: gl.constexpr, ROW: gl.constexpr) -> gl.tup
 
 
 @jit
+def _store_half(
+    epilogue: Epilogue, values: gl.tensor, bias: gl.tensor, tile: Tile, MODE: gl.constexpr, ROW: gl.constexpr
+) -> gl.tensor:
+    """Returns the values as they are stored."""
+    if MODE.bias:
+        values += gl.convert_layout(bias.to(gl.float32), ACROSS)[None, :]
+    values = values.to(epilogue.out.dtype)
+    _copy_out(epilogue, values, _corner_of_half(tile, MODE, ROW), tile.col)
+    return values
+
+
+@jit
 def _load_line(pointer: gl.tensor, size: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
     index = gl.arange(0, HALF if LAYOUT == DOWN else COLS, LAYOUT)
     return gl.load(pointer + index, index < size, other=0.0)
@@ -285,45 +378,46 @@ def _multiply_tile(
         b_scale = _load_line(epilogue.b_scale + b_start, width, ONE_EACH)
         upper_scale = _load_line(epilogue.a_scale + a_start + ROW, height - ROW, DOWN)
         lower_scale = _load_line(epilogue.a_scale + a_start + ROW + HALF, height - ROW - HALF, DOWN)
+    bias = 0.0
     if MODE.bias:
         bias = _load_line(epilogue.bias + tile.group * schedule.cols + tile.col, schedule.cols - tile.col, ONE_EACH)
     if MODE.fast_accumulation:
-        upper, lower, at = _sum_in_tensor_cores(ring, at, steps, ROW)
+        upper, unfinished, at = _sum_in_tensor_cores(ring, at, steps, ROW)
     else:
         squares = epilogue.b_scale + tile.b_row // COLS * (gl.cdiv(steps, 4) * 4)
-        upper, lower, at = _sum_in_fp32(ring, at, steps, squares, MODE, ROW)
+        upper, unfinished, at = _sum_in_fp32(ring, at, steps, squares, schedule.cols < 0, MODE, ROW)
+
     if MODE.scaling == "tensor":
         scale = gl.where(has_scales, a_scale * b_scale, 0)
+        upper *= scale
     elif MODE.scaling == "row":
         across = gl.convert_layout(b_scale, ACROSS)[None, :]
-        upper, lower = upper * upper_scale[:, None] * across, lower * lower_scale[:, None] * across
+        upper = upper * upper_scale[:, None] * across
+    if not MODE.low_rank:
+        upper = _store_half(epilogue, upper, bias, tile, MODE, ROW)
+    lower, at = _finish(ring, at, unfinished, MODE, ROW)
+    if MODE.scaling == "tensor":
+        lower *= scale
+    elif MODE.scaling == "row":
+        lower = lower * lower_scale[:, None] * across
     if MODE.low_rank:
-        if MODE.scaling == "tensor":
-            upper, lower = upper * scale, lower * scale
         upper, lower, at = _add_low_rank(ring, at, epilogue.rank, upper, lower, ROW)
-    if MODE.bias:
-        added = gl.convert_layout(bias.to(gl.float32), ACROSS)[None, :]
-    peaks = ()
-    for half in gl.static_range(2):
-        values = lower if half else upper
-        if MODE.scaling == "tensor" and not MODE.low_rank:
-            values *= scale
-        if MODE.bias:
-            values += added
-        values = values.to(epilogue.out.dtype)
-        _copy_out(epilogue, values, _corner_of_half(tile, MODE, ROW + half * HALF), tile.col)
-        if MODE.peaks:
-            peaks += (peak_bits(values),)
-    for half in gl.static_range(len(peaks)):  # last, as the fence before a copy would wait for these stores
-        start = (tile.col // COLS).to(gl.int64) * schedule.rows + tile.row + ROW + half * HALF
-        store_peaks(epilogue.peaks + start, peaks[half], tile.height - ROW - half * HALF)
+        upper = _store_half(epilogue, upper, bias, tile, MODE, ROW)
+    lower = _store_half(epilogue, lower, bias, tile, MODE, ROW + HALF)
+    if MODE.peaks:  # last, as the fence before a copy would wait for these stores
+        peaks = epilogue.peaks + (tile.col // COLS).to(gl.int64) * schedule.rows + tile.row + ROW
+        store_peaks(peaks, peak_bits(upper), tile.height - ROW)
+        store_peaks(peaks + HALF, peak_bits(lower), tile.height - ROW - HALF)
     return at
 
 
 @jit
-def _pass_tile(ring: Ring, at: Cursor, steps: gl.tensor) -> Cursor:
+def _pass_tile(ring: Ring, at: Cursor, steps: gl.tensor, MODE: gl.constexpr, ROW: gl.constexpr) -> Cursor:
     for _ in range(steps):
         mbarrier.wait(ring.full.index(at.stage), at.phase)
+        for _half in gl.static_range(0 if MODE.fast_accumulation else 2):
+            _await_turn(ROW)
+            _end_turn(ROW)
         mbarrier.arrive(ring.empty.index(at.stage))
         at = _advance(at)
     return at
@@ -333,13 +427,18 @@ def _pass_tile(ring: Ring, at: Cursor, steps: gl.tensor) -> Cursor:
 def _multiply(epilogue: Epilogue, ring: Ring, schedule: Schedule, MODE: gl.constexpr, ROW: gl.constexpr) -> None:
     """One warpgroup's 128 rows of each tile, from `ROW` on. A group may end before them."""
     at = Cursor(gl.to_tensor(0), gl.to_tensor(0))
+    if ROW > 0 and not MODE.fast_accumulation:
+        _end_turn(ROW)
     tile = _announced(ring, at, schedule, MODE)
-    while tile.row >= 0:
+    # Strips leave no register for the addresses that the compiler would work out before the loop.
+    while condition(tile.row >= 0, disable_licm=MODE.scaling == "strips"):
         if MODE.grouping == "none" or ROW == 0 or tile.height > ROW:
             at = _multiply_tile(epilogue, ring, at, schedule, tile, MODE, ROW)
         else:
-            at = _pass_tile(ring, at, steps_of(tile, MODE))
+            at = _pass_tile(ring, at, steps_of(tile, MODE), MODE, ROW)
         tile = _announced(ring, at, schedule, MODE)
+    if ROW == 0 and not MODE.fast_accumulation:
+        _await_turn(ROW)  # so that no barrier is left half passed
     tma.store_wait(0)
 
 

@@ -21,8 +21,8 @@ __all__ = [
     "tma_store",
 ]
 
-# Renamed in 3.8.
-barrier = getattr(gl, "barrier", "condition", None) or gl.thread_barrier
+# Renamed since 3.6.
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
