@@ -11,7 +11,6 @@ from torch import Tensor
 from te_norms.gemm import cublas, hopper
 from te_norms.gemm.problem import Problem, Variant
 from te_norms.quantization.peaks import UNKNOWN_BITS, peaks_shape
-from te_norms.quantization.spec import TENSOR
 from te_norms.runtime.device import capabilities, made_current
 from te_norms.runtime.driver import Function, fill_halves
 from te_norms.runtime.replay import is_rehearsal
@@ -36,7 +35,7 @@ def suits_own_kernel(problem: Problem, multiprocessors: int) -> bool:
         return False
     if max(rows, cols) * depth >= 2**37:  # scales have 32-bit indices
         return False
-    return work <= _BRIEF or variant.peaks or not (variant.blocks[0] == TENSOR or variant.fast_accumulation)
+    return work <= _BRIEF or variant.peaks or not variant.fast_accumulation
 
 
 class _WithUnknownPeaks:

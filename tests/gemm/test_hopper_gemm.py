@@ -81,6 +81,7 @@ def test_as_accurate_as_torch(monkeypatch, kernel, pair, a_format, dtype, has_bi
         (TENSORS, (8192, 1024, 4096), False),
         (TENSORS, (3072, 768, 1024), False),
         (TENSORS, (8192, 4096, 4096), True),
+        (TENSORS, (8192, 4096, 4096), False),
         (SQUARES, (8192, 4096, 4096), False),
         (STRIPS, (4096, 4096, 8192), False),
     ],
@@ -122,7 +123,8 @@ def test_threads_share_a_gemm_and_not_its_scales(shape):
     ("sizes", "blocks", "fast", "own"),
     [
         ((8192, 4096, 1024), (TENSOR, TENSOR), True, True),
-        ((8192, 28672, 4096), (TENSOR, TENSOR), False, False),
+        ((8192, 28672, 4096), (TENSOR, TENSOR), False, True),
+        ((8192, 28672, 4096), (TENSOR, TENSOR), True, False),
         ((8192, 28672, 4096), (ROW, ROW), False, True),
         ((8192, 28672, 4096), (ROW, ROW), True, False),
         ((8192, 28672, 4096), (BLOCK_1D, BLOCK_2D), False, True),
