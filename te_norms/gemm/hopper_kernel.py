@@ -8,249 +8,25 @@ half's product to its fp32 totals, the tensor cores work for the other.
 scales and `b` has 128x128 or 1x128 ones. 1x128 scales travel through the ring with their data.
 `MODE.grouping` only changes `hopper_schedule`, and cuts each store off at its group's last row.
 A low-rank term takes further stages: its 16-bit factors fill the same buffers, and add to the scaled totals.
+With `MODE.peaks`, the largest magnitude in each row of each tile is written too.
 """
 
-from typing import NamedTuple
-
-from te_norms.gemm import hopper as host
-from te_norms.gemm.hopper_schedule import (
-    COLS,
-    ROWS,
-    STEP,
-    Schedule,
-    Tile,
-    data_corners,
-    first_tile,
-    has_tile,
-    line_starts,
-    steps_of,
-    strip_starts,
-    tile_after,
-    tile_at,
+from te_norms.gemm.hopper_ring import ONE_EACH, STAGES, Cursor, Operands, Ring, announced, copy_in
+from te_norms.gemm.hopper_schedule import COLS, ROWS, TILE_FIELDS, Schedule, Tile, line_starts, steps_of
+from te_norms.gemm.hopper_store import Epilogue, store_half, store_peaks
+from te_norms.gemm.hopper_sums import (
+    ACROSS,
+    DOWN,
+    HALF,
+    add_low_rank,
+    begin_turns,
+    end_turns,
+    finish,
+    pass_tile,
+    sum_in_fp32,
+    sum_in_tensor_cores,
 )
-from te_norms.runtime.gluon import gl, hopper, jit, mbarrier, reinterpreted, tma, tma_load, tma_store
-
-HALF, RANK_STEP = gl.constexpr(host.HALF), gl.constexpr(host.RANK_STEP)
-STAGES = gl.constexpr(4)
-HALF_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
-LOW_RANK_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
-DOWN, ACROSS = gl.constexpr(gl.SliceLayout(1, HALF_LAYOUT.value)), gl.constexpr(gl.SliceLayout(0, HALF_LAYOUT.value))
-
-
-class Operands(NamedTuple):
-    """Their descriptors, or their buffers in the ring. The data stands in for scales and factors that are absent."""
-
-    a: gl.tensor
-    b: gl.tensor
-    a_strips: gl.tensor
-    b_strips: gl.tensor
-    left: gl.tensor
-    right: gl.tensor
-
-
-class Ring(NamedTuple):
-    """Each field has an entry for each stage."""
-
-    buffers: Operands
-    tiles: gl.tensor  # the number of the tile that starts at this stage
-    full: gl.tensor  # the barrier on which the copies arrive
-    empty: gl.tensor  # and the one on which both warpgroups give the stage back
-
-
-class Cursor(NamedTuple):
-    """A warp's place in the ring."""
-
-    stage: gl.tensor
-    phase: gl.tensor  # flips on each lap
-
-
-class Epilogue(NamedTuple):
-    out: tma.tensor_descriptor
-    buffer: gl.tensor  # results pass through it on their way out
-    a_scale: gl.tensor
-    b_scale: gl.tensor
-    bias: gl.tensor
-    rank: gl.tensor
-
-
-@jit
-def _advance(at: Cursor) -> Cursor:
-    wraps = at.stage == STAGES - 1
-    return Cursor(gl.where(wraps, 0, at.stage + 1), gl.where(wraps, at.phase ^ 1, at.phase))
-
-
-@jit
-def _announce(ring: Ring, at: Cursor, tile: gl.tensor) -> None:
-    mbarrier.wait(ring.empty.index(at.stage), at.phase)
-    ring.tiles.index(at.stage).store(gl.full((1,), tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
-
-
-@jit
-def _announced(ring: Ring, at: Cursor) -> gl.tensor:
-    mbarrier.wait(ring.full.index(at.stage), at.phase)
-    return gl.max(ring.tiles.index(at.stage).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
-
-
-@jit
-def _copy_factors_in(sources: Operands, ring: Ring, at: Cursor, tile: Tile) -> Cursor:
-    for start in range(0, sources.left.shape[1], RANK_STEP):
-        full = ring.full.index(at.stage)
-        mbarrier.wait(ring.empty.index(at.stage), at.phase)
-        mbarrier.expect(full, (ROWS + COLS) * STEP)
-        tma_load(sources.left, (tile.row, start), full, ring.buffers.left.index(at.stage))
-        tma_load(sources.right, (tile.col, start), full, ring.buffers.right.index(at.stage))
-        at = _advance(at)
-    return at
-
-
-@jit
-def _copy_in(sources: Operands, ring: Ring, schedule: Schedule, MODE: gl.constexpr) -> None:
-    """Ends by announcing a tile past the last, which tells the warpgroups to stop."""
-    A_STRIPS: gl.constexpr = MODE.scaling == "squares" or MODE.scaling == "strips"
-    B_STRIPS: gl.constexpr = MODE.scaling == "strips"
-    STAGE_BYTES: gl.constexpr = ROWS * (STEP + 4 * A_STRIPS) + COLS * (STEP + 4 * B_STRIPS)
-    PIECES: gl.constexpr = ring.buffers.a_strips.shape[0] // STAGES  # by rows, each slab has scales of its own
-    number, at = first_tile(), Cursor(gl.to_tensor(0), gl.to_tensor(1))
-    while has_tile(schedule, number, MODE):
-        tile = tile_at(schedule, number, MODE)
-        _announce(ring, at, number)
-        for step in range(steps_of(tile, MODE)):
-            full = ring.full.index(at.stage)
-            mbarrier.wait(ring.empty.index(at.stage), at.phase)
-            mbarrier.expect(full, STAGE_BYTES)
-            a_corner, b_corner = data_corners(schedule, tile, step, MODE)
-            tma_load(sources.a, a_corner, full, ring.buffers.a.index(at.stage))
-            tma_load(sources.b, b_corner, full, ring.buffers.b.index(at.stage))
-            a_start, b_start = strip_starts(schedule, tile, step, MODE)
-            for piece in gl.static_range(PIECES if A_STRIPS else 0):
-                buffer = ring.buffers.a_strips.index(at.stage * PIECES + piece)
-                tma_load(sources.a_strips, (a_start + piece * schedule.depth,), full, buffer)
-            if B_STRIPS:
-                tma_load(sources.b_strips, (b_start,), full, ring.buffers.b_strips.index(at.stage))
-            at = _advance(at)
-        if MODE.low_rank:
-            at = _copy_factors_in(sources, ring, at, tile)
-        number = tile_after(schedule, number)
-    _announce(ring, at, number)
-    mbarrier.arrive(ring.full.index(at.stage))
-
-
-@jit
-def _start_product(ring: Ring, at: Cursor, total: gl.tensor, ROW: gl.constexpr, ADD: gl.constexpr) -> gl.tensor:
-    a, b = ring.buffers.a.index(at.stage).slice(ROW, HALF), ring.buffers.b.index(at.stage).permute((1, 0))
-    return hopper.warpgroup_mma(a, b, total, use_acc=ADD, is_async=True)
-
-
-@jit
-def _sum_in_tensor_cores(ring: Ring, at: Cursor, steps: gl.tensor, ROW: gl.constexpr) -> gl.tuple:
-    zero = gl.zeros((HALF, COLS), gl.float32, HALF_LAYOUT)
-    # If `previous` started as `at.stage`, Triton 3.6 would not carry it through the loop.
-    upper, lower, previous = zero, zero, 0
-    for step in range(steps):
-        mbarrier.wait(ring.full.index(at.stage), at.phase)
-        started = _start_product(ring, at, upper, ROW, True), _start_product(ring, at, lower, ROW + HALF, True)
-        upper, lower = hopper.warpgroup_mma_wait(2, started)
-        mbarrier.arrive(ring.empty.index(previous), pred=step > 0)
-        previous = at.stage
-        at = _advance(at)
-    upper, lower = hopper.warpgroup_mma_wait(0, (upper, lower))
-    mbarrier.arrive(ring.empty.index(previous))
-    return upper, lower, at
-
-
-@jit
-def _add_scaled(total: gl.tensor, product: gl.tensor, scales: gl.tuple) -> gl.tensor:
-    for i in gl.static_range(len(scales)):
-        product *= scales[i]
-    # The empty instruction stops the compiler from moving the sum past the next product, which takes 64 more registers.
-    return gl.inline_asm_elementwise("", "=r,0", [total + product], gl.float32, is_pure=False, pack=1)
-
-
-@jit
-def _a_strip(ring: Ring, at: Cursor, ROW: gl.constexpr) -> gl.tensor:
-    PIECE: gl.constexpr = ring.buffers.a_strips.shape[1]
-    return ring.buffers.a_strips.index(at.stage * (ROWS // PIECE) + ROW // PIECE).slice(ROW % PIECE, HALF).load(DOWN)
-
-
-@jit
-def _half_scales(ring: Ring, at: Cursor, b_scale: gl.tensor, MODE: gl.constexpr, ROW: gl.constexpr) -> gl.tuple:
-    if MODE.scaling == "squares":
-        scales = ((_a_strip(ring, at, ROW) * b_scale)[:, None],)
-    elif MODE.scaling == "strips":
-        scales = b_scale[None, :], _a_strip(ring, at, ROW)[:, None]
-    else:
-        scales = ()
-    return scales
-
-
-@jit
-def _sum_in_fp32(
-    ring: Ring, at: Cursor, steps: gl.tensor, squares: gl.tensor, MODE: gl.constexpr, ROW: gl.constexpr
-) -> gl.tuple:
-    """`squares` points at this tile's 128x128 scales, if it has them."""
-    zero = gl.zeros((HALF, COLS), gl.float32, HALF_LAYOUT)
-    upper, lower = zero, zero
-    for step in range(steps):
-        mbarrier.wait(ring.full.index(at.stage), at.phase)
-        product = _start_product(ring, at, zero, ROW, False)
-        if MODE.scaling == "strips":
-            b_scale = ring.buffers.b_strips.index(at.stage).load(ACROSS)
-        else:
-            b_scale = gl.load(squares + step) if MODE.scaling == "squares" else 1.0
-        scales = _half_scales(ring, at, b_scale, MODE, ROW)
-        upper = _add_scaled(upper, hopper.warpgroup_mma_wait(0, (product,)), scales)
-        if MODE.scaling == "squares":
-            # This wait passes at once. Without it ptxas overlaps the two halves, and runs out of registers.
-            mbarrier.wait(ring.full.index(at.stage), at.phase)
-        product = _start_product(ring, at, zero, ROW + HALF, False)
-        scales = _half_scales(ring, at, b_scale, MODE, ROW + HALF)
-        product = hopper.warpgroup_mma_wait(0, (product,))
-        mbarrier.arrive(ring.empty.index(at.stage))
-        lower = _add_scaled(lower, product, scales)
-        at = _advance(at)
-    return upper, lower, at
-
-
-@jit
-def _add_low_rank(
-    ring: Ring, at: Cursor, rank: gl.tensor, upper: gl.tensor, lower: gl.tensor, ROW: gl.constexpr
-) -> gl.tuple:
-    upper, lower = gl.convert_layout(upper, LOW_RANK_LAYOUT, True), gl.convert_layout(lower, LOW_RANK_LAYOUT, True)
-    for _ in range(0, rank, RANK_STEP):
-        mbarrier.wait(ring.full.index(at.stage), at.phase)
-        left, right = ring.buffers.left.index(at.stage), ring.buffers.right.index(at.stage).permute((1, 0))
-        first = hopper.warpgroup_mma(left.slice(ROW, HALF), right, upper, is_async=True)
-        second = hopper.warpgroup_mma(left.slice(ROW + HALF, HALF), right, lower, is_async=True)
-        upper, lower = hopper.warpgroup_mma_wait(0, (first, second))
-        mbarrier.arrive(ring.empty.index(at.stage))
-        at = _advance(at)
-    return gl.convert_layout(upper, HALF_LAYOUT, True), gl.convert_layout(lower, HALF_LAYOUT, True), at
-
-
-@jit
-def _copy_out(epilogue: Epilogue, values: gl.tensor, corner: gl.tuple, col: gl.tensor) -> None:
-    WIDTH: gl.constexpr = values.shape[1]
-    BOX: gl.constexpr = epilogue.buffer.shape[len(corner)]
-    if WIDTH > BOX:
-        left, right = gl.split(gl.permute(gl.reshape(values, (HALF, 2, WIDTH // 2)), (0, 2, 1)))
-        _copy_out(epilogue, left, corner, col)
-        _copy_out(epilogue, right, corner, col + WIDTH // 2)
-    else:
-        values = values.to(epilogue.out.dtype)
-        tma.store_wait(0)
-        (epilogue.buffer if len(corner) == 1 else epilogue.buffer.reshape((HALF, BOX))).store(values)
-        hopper.fence_async_shared()
-        tma_store(epilogue.out, corner + (col,), epilogue.buffer)
-
-
-@jit
-def _corner_of_half(tile: Tile, MODE: gl.constexpr, ROW: gl.constexpr) -> gl.tuple:
-    """With groups, the result is described as windows of 64 rows, one ending at each row: see `hopper.windows`."""
-    if MODE.grouping == "none":
-        return (tile.row + ROW,)
-    else:
-        rows = gl.minimum(gl.maximum(tile.height - ROW, 0), HALF)
-        return tile.row + ROW + rows, HALF - rows
+from te_norms.runtime.gluon import condition, gl, hopper, jit, mbarrier, reinterpreted, tma
 
 
 @jit
@@ -264,41 +40,45 @@ def _multiply_tile(
     epilogue: Epilogue, ring: Ring, at: Cursor, schedule: Schedule, tile: Tile, MODE: gl.constexpr, ROW: gl.constexpr
 ) -> Cursor:
     steps, has_scales = steps_of(tile, MODE), tile.steps > 0  # no cast has written those of a group without rows
+    # These loads arrive during the products. Nothing may use them sooner, and they must take few registers.
     if MODE.scaling == "tensor":
-        scale = gl.where(has_scales, gl.load(epilogue.a_scale + tile.group) * gl.load(epilogue.b_scale + tile.group), 0)
-    if MODE.bias:
-        added = _load_line(epilogue.bias + tile.group * schedule.cols + tile.col, schedule.cols - tile.col, ACROSS)
-    if MODE.fast_accumulation:
-        upper, lower, at = _sum_in_tensor_cores(ring, at, steps, ROW)
-    else:
-        squares = epilogue.b_scale + tile.b_row // COLS * (gl.cdiv(steps, 4) * 4)
-        upper, lower, at = _sum_in_fp32(ring, at, steps, squares, MODE, ROW)
-    if MODE.scaling == "row":
+        a_scale, b_scale = gl.load(epilogue.a_scale + tile.group), gl.load(epilogue.b_scale + tile.group)
+    elif MODE.scaling == "row":
         a_start, b_start = line_starts(schedule, tile, MODE)
         height, width = gl.where(has_scales, tile.height, 0), gl.where(has_scales, schedule.cols - tile.col, 0)
-        across = _load_line(epilogue.b_scale + b_start, width, ACROSS)[None, :]
-        upper = upper * _load_line(epilogue.a_scale + a_start + ROW, height - ROW, DOWN)[:, None] * across
-        lower = lower * _load_line(epilogue.a_scale + a_start + ROW + HALF, height - ROW - HALF, DOWN)[:, None] * across
+        b_scale = _load_line(epilogue.b_scale + b_start, width, ONE_EACH)
+        upper_scale = _load_line(epilogue.a_scale + a_start + ROW, height - ROW, DOWN)
+        lower_scale = _load_line(epilogue.a_scale + a_start + ROW + HALF, height - ROW - HALF, DOWN)
+    bias = 0.0
+    if MODE.bias:
+        bias = _load_line(epilogue.bias + tile.group * schedule.cols + tile.col, schedule.cols - tile.col, ONE_EACH)
+    if MODE.fast_accumulation:
+        upper, unfinished, at = sum_in_tensor_cores(ring, at, steps, ROW)
+    else:
+        squares = epilogue.b_scale + tile.b_row // COLS * (gl.cdiv(steps, 4) * 4)
+        upper, unfinished, at = sum_in_fp32(ring, at, steps, squares, schedule.cols < 0, MODE, ROW)
+
+    if MODE.scaling == "tensor":
+        scale = gl.where(has_scales, a_scale * b_scale, 0)
+        upper *= scale
+    elif MODE.scaling == "row":
+        across = gl.convert_layout(b_scale, ACROSS)[None, :]
+        upper = upper * upper_scale[:, None] * across
+    if not MODE.low_rank:
+        upper = store_half(epilogue, upper, bias, tile, MODE, ROW)
+    lower, at = finish(ring, at, unfinished, MODE, ROW)
+    if MODE.scaling == "tensor":
+        lower *= scale
+    elif MODE.scaling == "row":
+        lower = lower * lower_scale[:, None] * across
     if MODE.low_rank:
-        if MODE.scaling == "tensor":
-            upper, lower = upper * scale, lower * scale
-        upper, lower, at = _add_low_rank(ring, at, epilogue.rank, upper, lower, ROW)
-    for half in gl.static_range(2):
-        values = lower if half else upper
-        if MODE.scaling == "tensor" and not MODE.low_rank:
-            values *= scale
-        if MODE.bias:
-            values += added.to(gl.float32)[None, :]
-        _copy_out(epilogue, values, _corner_of_half(tile, MODE, ROW + half * HALF), tile.col)
-    return at
-
-
-@jit
-def _pass_tile(ring: Ring, at: Cursor, steps: gl.tensor) -> Cursor:
-    for _ in range(steps):
-        mbarrier.wait(ring.full.index(at.stage), at.phase)
-        mbarrier.arrive(ring.empty.index(at.stage))
-        at = _advance(at)
+        upper, lower, at = add_low_rank(ring, at, epilogue.rank, upper, lower, ROW)
+        upper = store_half(epilogue, upper, bias, tile, MODE, ROW)
+    lower = store_half(epilogue, lower, bias, tile, MODE, ROW + HALF)
+    if MODE.peaks:  # last, as the fence before a copy would wait for these stores
+        peaks = epilogue.peaks + (tile.col // COLS).to(gl.int64) * schedule.rows + tile.row + ROW
+        store_peaks(peaks, upper, tile.height - ROW)
+        store_peaks(peaks + HALF, lower, tile.height - ROW - HALF)
     return at
 
 
@@ -306,14 +86,16 @@ def _pass_tile(ring: Ring, at: Cursor, steps: gl.tensor) -> Cursor:
 def _multiply(epilogue: Epilogue, ring: Ring, schedule: Schedule, MODE: gl.constexpr, ROW: gl.constexpr) -> None:
     """One warpgroup's 128 rows of each tile, from `ROW` on. A group may end before them."""
     at = Cursor(gl.to_tensor(0), gl.to_tensor(0))
-    number = _announced(ring, at)
-    while has_tile(schedule, number, MODE):
-        tile = tile_at(schedule, number, MODE)
+    begin_turns(MODE, ROW)
+    tile = announced(ring, at, schedule, MODE)
+    # Strips leave no register for the addresses that the compiler would work out before the loop.
+    while condition(tile.row >= 0, disable_licm=MODE.scaling == "strips"):
         if MODE.grouping == "none" or ROW == 0 or tile.height > ROW:
             at = _multiply_tile(epilogue, ring, at, schedule, tile, MODE, ROW)
         else:
-            at = _pass_tile(ring, at, steps_of(tile, MODE))
-        number = _announced(ring, at)
+            at = pass_tile(ring, at, steps_of(tile, MODE), MODE, ROW)
+        tile = announced(ring, at, schedule, MODE)
+    end_turns(MODE, ROW)
     tma.store_wait(0)
 
 
@@ -340,6 +122,7 @@ def hopper_gemm_kernel(
     a_scale: gl.tensor,
     b_scale: gl.tensor,
     bias: gl.tensor,
+    peaks: gl.tensor,
     counter: gl.tensor,
     rows: gl.tensor,
     cols: gl.tensor,
@@ -362,7 +145,7 @@ def hopper_gemm_kernel(
     staging = _buffers_for(out, 2)
     ring = Ring(
         buffers,
-        gl.allocate_shared_memory(gl.int32, (STAGES, 1), gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.int32, (STAGES * TILE_FIELDS, 1), gl.SwizzledSharedLayout(1, 1, 1, [0])),
         gl.allocate_shared_memory(gl.int64, (STAGES, 1), mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, (STAGES, 1), mbarrier.MBarrierLayout()),
     )
@@ -372,13 +155,13 @@ def hopper_gemm_kernel(
     hopper.fence_async_shared()
 
     schedule, rank = Schedule(rows, cols, depth, counter, table), depth if left is None else left.shape[1]
-    first = Epilogue(out, staging.index(0), a_scale, b_scale, bias, rank)
-    second = Epilogue(out, staging.index(1), a_scale, b_scale, bias, rank)
+    first = Epilogue(out, staging.index(0), a_scale, b_scale, bias, peaks, rank)
+    second = Epilogue(out, staging.index(1), a_scale, b_scale, bias, peaks, rank)
     gl.warp_specialize(
         [
             (_multiply, (first, ring, schedule, MODE, 0)),
             (_multiply, (second, ring, schedule, MODE, 2 * HALF)),
-            (_copy_in, (sources, ring, schedule, MODE)),
+            (copy_in, (sources, ring, schedule, MODE)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[240, 24],

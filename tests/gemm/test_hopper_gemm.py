@@ -81,6 +81,7 @@ def test_as_accurate_as_torch(monkeypatch, kernel, pair, a_format, dtype, has_bi
         (TENSORS, (8192, 1024, 4096), False),
         (TENSORS, (3072, 768, 1024), False),
         (TENSORS, (8192, 4096, 4096), True),
+        (TENSORS, (8192, 4096, 4096), False),
         (SQUARES, (8192, 4096, 4096), False),
         (STRIPS, (4096, 4096, 8192), False),
     ],
@@ -122,7 +123,8 @@ def test_threads_share_a_gemm_and_not_its_scales(shape):
     ("sizes", "blocks", "fast", "own"),
     [
         ((8192, 4096, 1024), (TENSOR, TENSOR), True, True),
-        ((8192, 28672, 4096), (TENSOR, TENSOR), False, False),
+        ((8192, 28672, 4096), (TENSOR, TENSOR), False, True),
+        ((8192, 28672, 4096), (TENSOR, TENSOR), True, False),
         ((8192, 28672, 4096), (ROW, ROW), False, True),
         ((8192, 28672, 4096), (ROW, ROW), True, False),
         ((8192, 28672, 4096), (BLOCK_1D, BLOCK_2D), False, True),
@@ -151,6 +153,14 @@ def test_the_check_for_untested_releases_tells_a_wrong_kernel_from_a_right_one(b
     assert hopper.disagreement(variant, kernel, device) is None
     other_format = variant._replace(dtypes=(torch.float8_e5m2, *variant.dtypes[1:]))
     assert "differs" in hopper.disagreement(other_format, kernel, device)
+
+
+@on_hopper
+def test_the_check_for_untested_releases_wants_the_peaks():
+    device, plain = torch.device("cuda", 0), Variant((*[torch.float8_e4m3fn] * 2, BF16), (TENSOR, TENSOR), False, False)
+    variant = plain._replace(peaks=True)
+    assert hopper.disagreement(variant, hopper.kernel_for(variant, device), device) is None
+    assert "peaks" in hopper.disagreement(variant, hopper.kernel_for(plain, device), device)
 
 
 @on_hopper
