@@ -151,7 +151,7 @@ def _of_no_tokens(plan: LinearPlan, x: Tensor, weight: Tensor) -> Swept:
     """Also gives the shapes for a trace."""
     dtypes = torch.float32, torch.float32 if any(plan.needs) else None, torch.float32 if plan.needs.input else None
     shapes = x.shape[:1], (1,), x.shape, weight.shape, weight.shape[:1]
-    pairs = zip(shapes, (*dtypes, *plan.needs[1:]), strict=True)
+    pairs = zip(shapes, (*dtypes, plan.needs.weight, plan.needs.bias), strict=True)
     return Swept(*(dtype and x.new_zeros(shape, dtype=dtype) for shape, dtype in pairs))  # type: ignore[arg-type]
 
 
