@@ -39,12 +39,17 @@ class FP8Weight(Tensor):
     def __new__(
         cls: Any,
         codes: Tensor,
-        scale_inv: Tensor,
-        spec: Spec,
-        dtype: torch.dtype,
+        scale_inv: Any = None,
+        spec: Any = None,
+        dtype: Any = None,
         is_cut: bool = False,
         window: Window | None = None,
+        **as_for_a_parameter: Any,
     ) -> "FP8Weight":
+        if as_for_a_parameter:
+            raise NotImplementedError(
+                "a weight that is stored in FP8 cannot be rebuilt, as accelerate's offloading does"
+            )
         whole = tuple(codes.shape), packed_strides(codes.shape), 0
         shape, strides, offset = window or whole
         self = make_wrapper_tensor(cls, shape, strides, offset, dtype=dtype, device=codes.device)
@@ -55,7 +60,7 @@ class FP8Weight(Tensor):
     @classmethod
     def cast(cls, values: Tensor, spec: Spec) -> "FP8Weight":
         weight = cls(*blank(spec, values.shape, values.device), spec, values.dtype)
-        weight.assign(values.detach())
+        weight_codes.cast_into(Matrix(weight.codes, weight.scale_inv), spec, values.detach())
         return weight
 
     @classmethod
@@ -105,8 +110,12 @@ class FP8Weight(Tensor):
         return values if self.is_whole else values.as_strided(*self.window()).contiguous()
 
     def assign(self, values: Tensor) -> None:
-        """Casts `values` into the whole base."""
-        weight_codes.cast_into(Matrix(self.codes, self.scale_inv), self.own_spec, values)
+        """Casts `values` into the whole base. A frozen weight that is given its own values keeps its codes."""
+        stored = Matrix(self.codes, self.scale_inv)
+        if self.requires_grad:
+            weight_codes.cast_into(stored, self.own_spec, values)
+        else:
+            weight_codes.cast_unless_equal(stored, self.own_spec, self.dtype, values)
         self.note_change()
 
     def note_change(self) -> None:
@@ -165,7 +174,13 @@ class FP8Weight(Tensor):
     def data(self, values: Tensor) -> None:
         """torch's setter would leave the codes as they were."""
         if not (isinstance(values, FP8Weight) and values.is_whole):
-            values = FP8Weight.cast(values.dequantize() if isinstance(values, FP8Weight) else values, self.spec)
+            plain = values.dequantize() if isinstance(values, FP8Weight) else values.detach()
+            if self.is_whole and (plain.shape, plain.device) == (self.shape, self.device):
+                twin = self.with_parts(self.codes.clone(), self.scale_inv.clone())
+                twin.assign(plain)
+                values = twin.with_parts(twin.codes, twin.scale_inv, plain.dtype)
+            else:
+                values = FP8Weight.cast(plain, self.spec)
         Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
         vars(self).update({name: vars(values)[name] for name in FP8Weight.__annotations__})
 

@@ -77,6 +77,21 @@ def decoded(stored: Matrix, spec: Spec, dtype: torch.dtype) -> Tensor:
     return reshaped(recast(spec, Request(dtype, dense=True), codes, scale_inv).dense, shape)
 
 
+def cast_unless_equal(target: Matrix, spec: Spec, dtype: torch.dtype, values: Tensor) -> None:
+    """Scales that came from a file, or that several weights share, are not those that a cast would find."""
+    narrower = dtype if values.dtype == torch.float32 else values.dtype
+    for codes, scale_inv, matrix in zip(*map(_each_matrix, (*target, values)), strict=True):
+        same = (decoded(Matrix(codes, scale_inv), spec, narrower) == matrix.to(narrower)).all() & scale_inv.all()
+        fresh = blank(spec, matrix.shape, matrix.device)
+        cast_into(fresh, spec, matrix)
+        codes.view(torch.uint8).copy_(torch.where(same, codes.view(torch.uint8), fresh.data.view(torch.uint8)))
+        scale_inv.copy_(torch.where(same, scale_inv, fresh.scale_inv))
+
+
+def checksum(codes: Tensor) -> int:
+    return 0 if codes.is_meta else int(sum(each.view(torch.uint8).sum() for each in _each_matrix(codes)))
+
+
 def _rounded_at_random(scaled: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     encoding = ENCODINGS[dtype]
     exponent = (torch.frexp(scaled).exponent - 1).clamp_min(1 - encoding.bias)
@@ -87,11 +102,15 @@ def _rounded_at_random(scaled: Tensor, dtype: torch.dtype, generator: torch.Gene
 
 
 def added(stored: Matrix, spec: Spec, delta: Tensor) -> Matrix:
-    """The sum, rounded up or down at random, with a fixed seed. A scale grows only where its block needs that.
+    """The sum, rounded up or down at random. A scale grows only where its block needs that.
 
     Values that lie on FP8's grid would round back to it, and so lose any change of less than half a step.
+    The seed follows the codes: a result repeats, and yet a second sum does not round the same elements up again.
     """
-    out, generator = blank(spec, delta.shape, delta.device), torch.Generator(delta.device).manual_seed(_SEED)
+    out, generator = (
+        blank(spec, delta.shape, delta.device),
+        torch.Generator(delta.device).manual_seed(_SEED + checksum(stored.data)),
+    )
     for codes, scales, change, new_codes, new_scales in zip(*map(_each_matrix, (*stored, delta, *out)), strict=True):
         amax = reference.block_amax(reference.dequantize(codes, scales, spec.block) + change, spec.block)
         needed = reference.scales_from_amax(amax, spec)[1].view(scales.dtype).view(scales.shape)

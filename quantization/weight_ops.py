@@ -96,9 +96,23 @@ def _on_values(op: Any, args: Any, kwargs: Any) -> Any:
     return written[0] if written and isinstance(result, Tensor) else result
 
 
+def _collective(op: Any, args: Any, kwargs: Any) -> Any:
+    """They write later, and do not declare it, so a decoded copy would not do."""
+    if op.name() != "c10d::broadcast_" or not all(isinstance(each, FP8Weight) and each.is_whole for each in args[0]):
+        raise NotImplementedError(f"{op} cannot take a weight that is stored in FP8: pass its `dequantize()`")
+    for weight in args[0]:
+        for part in (weight.codes.view(torch.uint8), weight.scale_inv):
+            if (work := op([part], *args[1:], **kwargs)[1]) is not None:
+                torch.distributed.Work.unbox(work).wait()
+        weight.note_change()
+    return args[0], work
+
+
 def dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if op is aten.copy_.default:
         return _copy(*args[:2])
+    if op.namespace == "c10d":
+        return _collective(op, args, kwargs)
     if op is not aten.detach.default and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
         return result  # inference mode leaves ops such as `to` and `reshape` whole
     weight = args[0] if args else None

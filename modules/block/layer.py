@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from te_norms.adapters.types import LowRank, Pair, Placement
@@ -24,6 +25,7 @@ from te_norms.quantization.peaks import WithPeaks
 from te_norms.quantization.slots import Slot
 from te_norms.quantization.spec import Spec
 from te_norms.runtime.shapes import reshaped
+from te_norms.runtime.steps import from_torch
 
 _Upstream = TypeVar("_Upstream")
 # Takes the GEMM of a weight's gradient and its two operands, and returns what autograd should get.
@@ -192,7 +194,10 @@ def layer_forward(
 
 def _saved_adapters(gemms: LinearPlan, layer: Layer, x: Tensor, inner: Tensor) -> SavedAdapters | None:
     needs, is_rebuilt = gemms.needs, gemms.input_rebuild is not None and gemms.input_rebuild.dense
-    kept = x if needs.down and not is_rebuilt else None, inner if needs.up else None
+    keeps_input = needs.down is not None and not is_rebuilt
+    if keeps_input and needs.down != x.dtype:  # PEFT would save a converted copy, so a caller may overwrite `x`
+        x = from_torch(x.shape, x.dtype, functools.partial(torch.clone, memory_format=torch.contiguous_format), x)
+    kept = x if keeps_input else None, inner if needs.up else None
     return SavedAdapters(layer.adapters, layer.seed, *kept) if needs.input or needs.down or needs.up else None
 
 

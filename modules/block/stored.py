@@ -33,7 +33,7 @@ def warn_unless_exact(source: Spec, request: Request) -> None:
         stored, wanted = (PUBLIC_BLOCKS[spec.block] for spec in (source, request.spec))
         warn_once(
             f"weights that are stored in FP8 with block={stored!r} are cast again on every call, since the recipe's "
-            f"GEMMs read block={wanted!r} in that direction: use the recipe that they were stored for"
+            f"GEMMs read block={wanted!r} in that direction: choose a recipe whose weights have such scales"
         )
 
 

@@ -39,7 +39,7 @@ class ConvertedLora(_ConvertedWrapper):
     def forward(self, x: Tensor) -> Tensor:
         base = self.plain_base()
         layer = base._plain_layer() if base is not None and is_ordinary(x) else None
-        adapters = None if layer is None else active_adapters(self, layer.weight.shape[0])
+        adapters = None if layer is None else active_adapters(self, layer.weight.shape[0], layer.weight.dtype)
         return self._original.forward(self, x) if base is None or adapters is None else base._adapted(x, adapters)
 
 

@@ -75,7 +75,8 @@ def _plain_linears(parent: nn.Module, paths: Sequence[Path]) -> Joined | None:
         if layer is None or (layers and not (linear._runs_like(linears[0]) and _continues(layer, layers[0]))):
             return None
         if linear is not child:
-            own = active_adapters(child, layer.weight.shape[0], sum([each.weight.shape[0] for each in layers]))
+            first_row = sum([each.weight.shape[0] for each in layers])
+            own = active_adapters(child, layer.weight.shape[0], layer.weight.dtype, first_row)
             if own is None:
                 return None
             adapters += own

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from te_norms.quantization.weight import FP8Weight
+from te_norms.quantization.weight_codes import checksum
 
 _UNMERGED = "_unmerged_weights"
 
@@ -30,6 +31,12 @@ def _decoded(base: Any, names: Sequence[str]) -> Iterator[dict[str, tuple[FP8Wei
             torch.autograd.graph.increment_version(weight)
 
 
+def _before_merges(wrapper: Any, name: str, weight: FP8Weight) -> Tensor | None:
+    """`None` if the weight was stored only after a merge, or has been changed since, as by a load."""
+    before, merged = vars(wrapper).get(_UNMERGED, {}).get(name, (None, None))
+    return before if merged == checksum(weight.codes) else None
+
+
 @contextlib.contextmanager
 def merging(wrapper: Any, names: Sequence[str]) -> Iterator[None]:
     """Rounding cannot be undone, so the wrapper keeps the codes for `unmerging`."""
@@ -44,17 +51,19 @@ def merging(wrapper: Any, names: Sequence[str]) -> Iterator[None]:
             raise ValueError(f"merging the adapter would give {name!r} values that are not finite")
     with torch.no_grad():
         for name, (weight, values) in pairs.items():
-            vars(wrapper).setdefault(_UNMERGED, {}).setdefault(name, copy.deepcopy(weight.detach()))
+            before = _before_merges(wrapper, name, weight) if merged_before else copy.deepcopy(weight.detach())
             weight.copy_(weight.plus(values - weight.dequantize(torch.float32)))
+            vars(wrapper).setdefault(_UNMERGED, {})[name] = before, checksum(weight.codes)
 
 
 @contextlib.contextmanager
 def unmerging(wrapper: Any, names: Sequence[str]) -> Iterator[None]:
-    """A weight that was stored only after the merge has no earlier codes, and gets the difference."""
+    """A weight without its earlier codes gets the difference."""
     was_merged = wrapper.merged
     with _decoded(wrapper.get_base_layer(), names) as pairs:
         yield
-    kept = vars(wrapper).pop(_UNMERGED, {})
     with torch.no_grad():
         for name, (weight, values) in pairs.items() if was_merged else ():
-            weight.copy_(kept[name] if name in kept else weight.plus(values - weight.dequantize(torch.float32)))
+            before = _before_merges(wrapper, name, weight)
+            weight.copy_(weight.plus(values - weight.dequantize(torch.float32)) if before is None else before)
+    vars(wrapper).pop(_UNMERGED, None)

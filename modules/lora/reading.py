@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from te_norms.adapters.types import Pair, Placement
@@ -27,8 +28,15 @@ def _dropout_rate(dropout: Any) -> float | None:
     return float(dropout.p) if type(dropout) is nn.Dropout and dropout.training else 0.0
 
 
-def active_adapters(wrapper: Any, outputs: int, first_row: int = 0) -> tuple[Adapter, ...] | None:
-    """For a layer with so many `outputs`. `None` if they must run as PEFT's own modules."""
+def _adapter(down: Tensor, up: Tensor, scaling: Any, first_row: int = 0, dropout: float = 0.0) -> Adapter:
+    """PEFT makes the scaling a tensor where a compiled graph is to serve any value."""
+    if isinstance(scaling, Tensor):
+        return Adapter(Pair(down, up * scaling), Placement(1.0, first_row, dropout))
+    return Adapter(Pair(down, up), Placement(float(scaling), first_row, dropout))
+
+
+def active_adapters(wrapper: Any, outputs: int, dtype: torch.dtype, first_row: int = 0) -> tuple[Adapter, ...] | None:
+    """For a layer of this `dtype`, with so many `outputs`. `None` if they must run as PEFT's own modules."""
     if wrapper.merged or wrapper.disable_adapters:
         return None if wrapper.merged and wrapper.disable_adapters else ()  # PEFT's forward then unmerges them
     adapters, (downs, ups, dropouts) = [], [wrapper._modules[name]._modules for name in _TABLES]
@@ -38,7 +46,10 @@ def active_adapters(wrapper: Any, outputs: int, first_row: int = 0) -> tuple[Ada
             if down is None or up is None or rate is None or name in wrapper.lora_variant or up.shape[0] != outputs:
                 warn_of_slow_path("an adapter that has a bias, hooks or a variant such as DoRA is not fused")
                 return None
-            adapters.append(Adapter(Pair(down, up), Placement(float(wrapper.scaling[name]), first_row, rate)))
+            if dtype == torch.float16 and down.dtype != dtype and not torch.is_autocast_enabled(down.device.type):
+                warn_of_slow_path("in fp16 without torch.autocast, an fp32 adapter is not fused, as it could underflow")
+                return None
+            adapters.append(_adapter(down, up, wrapper.scaling[name], first_row, rate))
     return tuple(adapters)
 
 
@@ -48,4 +59,4 @@ def expert_adapter(wrapper: Any, name: str, transposed: bool) -> Adapter:
     a, b = a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)
     a_is_on_the_right = getattr(wrapper, "_did_swap_in_out_features", False)
     down, up = (a, b) if a_is_on_the_right != transposed else (b.mT, a.mT)
-    return Adapter(Pair(down, up), Placement(float(wrapper.scaling[name])))
+    return _adapter(down, up, wrapper.scaling[name])

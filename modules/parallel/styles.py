@@ -12,6 +12,7 @@ from te_norms.modules.linear import LayerNormLinear, Linear
 from te_norms.modules.mlp import LayerNormMLP
 from te_norms.modules.parallel.boundary import Boundary
 from te_norms.modules.parallel.sharding import Sharding, share_of
+from te_norms.quantization.weight import FP8Weight
 
 
 class _MeshBoundary(Boundary):
@@ -89,6 +90,8 @@ class _Style(ParallelStyle):
                 f"{type(self).__name__} does not support fuse_wgrad_accumulation or delay_wgrad_compute: "
                 "build with tp_group instead"
             )
+        if any(isinstance(parameter, FP8Weight) for parameter in module.parameters()):
+            raise NotImplementedError(f"{type(self).__name__} cannot shard weights in FP8: build with tp_group instead")
         dims = self._sharded_dims(module)
         for name, parameter in module.named_parameters(recurse=False):
             if name in dims:

@@ -81,11 +81,8 @@ class LoraLinear(lora.Linear):
             _refuse_sharded(base)
             if fp8_output or fp8_grad:
                 _refuse(f"{'fp8_output' if fp8_output else 'fp8_grad'}=True until the adapter is merged")
-            if (
-                (adapters := active_adapters(self, base.out_features)) is not None
-                and type(self.base_layer) in _NATIVE
-                and is_unobserved(base)
-            ):
+            fuses = type(self.base_layer) in _NATIVE and is_unobserved(base)
+            if fuses and (adapters := active_adapters(self, base.out_features, inp.dtype)) is not None:
                 return base(inp, is_first_microbatch, _adapters=adapters, **keywords)
         result = self.base_layer(inp, is_first_microbatch, fp8_output, fp8_grad, **keywords)
         if not active:

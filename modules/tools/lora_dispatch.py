@@ -6,6 +6,7 @@ from typing import Any
 
 from te_norms.modules.conversion.adapted import adapt
 from te_norms.modules.linear import LayerNormLinear, Linear
+from te_norms.modules.stored_parameters import StoredParameters
 from te_norms.runtime.imports import when_imported
 
 _TARGETS = (Linear, LayerNormLinear)
@@ -38,6 +39,21 @@ def _extend_dispatch(module: Any) -> None:
     module.LoraModel._create_new_module = staticmethod(create_new_module)
 
 
+def _extend_copies(module: Any) -> None:
+    """The copies of `modules_to_save` are trained, and saved for a model that may know nothing of FP8."""
+    update = module.ModulesToSaveWrapper.update
+
+    @functools.wraps(update)
+    def update_and_decode(self: Any, *args: Any, **kwargs: Any) -> None:
+        update(self, *args, **kwargs)
+        for part in self.modules_to_save.modules():
+            if isinstance(part, StoredParameters):
+                part._decode_weights()
+
+    module.ModulesToSaveWrapper.update = update_and_decode
+
+
 @functools.cache
 def accept_lora_targets() -> None:
     when_imported("peft.tuners.lora.model", _extend_dispatch)
+    when_imported("peft.utils.other", _extend_copies)

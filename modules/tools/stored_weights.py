@@ -36,7 +36,9 @@ def _places(model: nn.Module) -> Places:
 
 
 def _frozen_layers(model: nn.Module, places: Places) -> list[_Layer]:
-    """A weight that any other module holds too, such as an embedding, stays as it is."""
+    """A weight that any other module holds too stays as it is. So does a head, which PEFT saves with its adapters."""
+    owners: Any = [module for module in model.modules() if hasattr(type(module), "get_output_embeddings")]
+    heads = {part for owner in owners if (head := owner.get_output_embeddings()) is not None for part in head.modules()}
     layers: dict[Any, _Layer] = {}
     readers: dict[Tensor, int] = defaultdict(int)
     for module in fp8_modules(model):
@@ -44,7 +46,9 @@ def _frozen_layers(model: nn.Module, places: Places) -> list[_Layer]:
             weights = [getattr(module, name) for name in names]
             for weight in weights:
                 readers[weight] += 1
-            if not any(weight.requires_grad or stored_part(weight) is not None for weight in weights):
+            if module not in heads and not any(
+                weight.requires_grad or stored_part(weight) is not None for weight in weights
+            ):
                 layers.setdefault((module._scales_holder(), index), _Layer(module, [])).weights.extend(weights)
     found = [
         _Layer(at, [w for w in weights if readers[w] == len(places.get(w, ()))]) for at, weights in layers.values()
@@ -62,7 +66,7 @@ def _check(weight: Tensor, name: str) -> None:
 def _spec_for(module: Any, recipe: Recipe | None, device: torch.device) -> Spec:
     """Where a weight's rows are its inputs, only square blocks serve the forward as they are."""
     spec, grouping = (
-        stored_spec(recipe or module._settings().recipe or as_recipe("current"), device),
+        stored_spec(recipe or module._settings().recipe or module._bound.recipe or as_recipe("current"), device),
         module._structure.grouping,
     )
     transposed = getattr(module, "_transposed", False) or (grouping is not None and grouping.transposed)

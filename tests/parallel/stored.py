@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import te_norms as te
@@ -135,6 +136,18 @@ def ddp_gives_every_rank_the_first_ones_weights(world):
     model = DistributedDataParallel(frozen(world, "current"))
     torch.manual_seed(0)
     assert_same(results(model)[0], results(frozen(world, "current"))[0])
+
+
+def collectives_broadcast_or_refuse(world):
+    torch.manual_seed(world.rank)
+    layer = frozen(world, "blockwise").uneven
+    dist.broadcast(layer.weight.data, 0)
+    torch.manual_seed(0)
+    assert_same(layer.weight.clone(), frozen(world, "blockwise").uneven.weight.clone())
+    with pytest.raises(NotImplementedError, match="stored in FP8"):
+        dist.all_reduce(layer.weight.data)
+    with pytest.raises(NotImplementedError, match="tp_group"):
+        parallelize_module(layer, world.mesh, te.parallel.RowwiseParallel())
 
 
 def quantizing_comes_before_sharding(world):

@@ -56,6 +56,7 @@ TWO_RANKS = [
     *(f"stored.{check}-{recipe}" for check in STORED for recipe in ("current", "rowwise", "blockwise")),
     *(f"stored.checkpoints_keep_the_codes-{kind}" for kind in ("whole", "fsdp")),
     "stored.ddp_gives_every_rank_the_first_ones_weights",
+    "stored.collectives_broadcast_or_refuse",
     "stored.quantizing_comes_before_sharding",
     *(["stored.fsdp_with_lora"] if importlib.util.find_spec("peft") else []),
     *(f"dtensor_norms.modules_stay_sharded_over_tokens-{mode}" for mode in ("eager", "compiled")),

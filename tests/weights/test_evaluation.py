@@ -30,6 +30,13 @@ def test_high_precision_holds_in_eval_mode_alone(recipe, default_device):
         assert_same(logits(model), logits(never))
 
 
+def test_weights_are_stored_for_the_recipe_that_trains():
+    layer = te.Linear(8, 8, device="cpu").requires_grad_(False).eval()
+    te.set_recipe(layer, "blockwise", evaluation="high_precision")
+    te.quantize_weights(layer)
+    assert layer.weight.spec.block == (128, 128)
+
+
 def test_cached_weights_are_cast_once_for_a_whole_generation(default_device):
     model, plain = tiny("llama", default_device).eval(), tiny("llama", default_device).eval()
     te.convert(model, evaluation="cached")

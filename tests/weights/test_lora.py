@@ -102,7 +102,7 @@ def lone_layer(device, dtype, sizes, recipe, **options):
     layer = stored(
         nn.Sequential(nn.Linear(*sizes, device=device, dtype=dtype)), recipe, target_modules=["0"], **options
     )
-    return layer.base_model.model[0]
+    return layer.base_model.model[0].to(dtype if dtype == torch.float16 else None)
 
 
 def check_lone_layer(layer, x):
@@ -227,6 +227,48 @@ def test_adapters_may_come_last_and_save_as_pefts(tmp_path):
     model.save_pretrained(tmp_path)
     te.set_recipe(model, None)
     assert relative_error(logits(model), logits(peft.PeftModel.from_pretrained(plain, tmp_path))) < 2e-5
+
+
+def test_what_peft_saves_whole_is_not_in_fp8(tmp_path):
+    model = tiny("llama", tie_word_embeddings=False).requires_grad_(False)
+    te.convert(model, None, include_head=True)
+    te.quantize_weights(model)
+    plain, model = decoded_twin(model), with_lora(model, target_modules=["lm_head"], modules_to_save=["down_proj"])
+    assert not any(isinstance(each, FP8Weight) for each in model.parameters() if each.requires_grad)
+    model.save_pretrained(tmp_path, save_embedding_layers=True)
+    assert relative_error(logits(model), logits(peft.PeftModel.from_pretrained(plain, tmp_path))) < 2e-5
+
+
+def test_a_scaling_may_be_a_tensor_and_the_input_overwritten(default_device):
+    layer = lone_layer(default_device, BF16, (16, 16), None)
+    x, gradients = torch.randn(3, 16, device=default_device, dtype=BF16), []
+    scaling = layer.scaling["default"] = torch.tensor(1.5, device=default_device, requires_grad=True)
+    for call in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager"), decoded_twin(layer)):
+        h = x.clone()
+        h += call(h)
+        gradients.append(torch.autograd.grad(h.sum(), call.scaling["default"])[0])
+    assert scaling.grad is None and all(relative_error(each, gradients[-1]) < 0.05 for each in gradients)
+
+
+def test_fp32_adapters_keep_their_range_in_an_fp16_model():
+    layer = lone_layer("cpu", torch.float16, (16, 16), None)
+    layer.lora_A.float(), layer.lora_B.float().default.weight.data.mul_(1e-4)
+    x, dy = torch.randn(3, 16).half(), torch.full((3, 16), 2e-5).half()
+    warn_once.cache_clear()
+    with pytest.warns(te.SlowPathWarning, match="could underflow"):
+        results = [torch.autograd.grad(m(x), m.lora_A.default.weight, dy) for m in (layer, decoded_twin(layer))]
+    assert_same(*results)
+
+
+def test_unmerging_after_a_load_starts_from_what_was_loaded():
+    layer, other = (lone_layer("cpu", torch.float32, (64, 64), None) for _ in range(2))
+    base = other.weight.clone()
+    for each in (layer, other):
+        each.merge()
+    layer.load_state_dict(other.state_dict())
+    layer.base_layer.weight.copy_(layer.weight + 1)
+    layer.unmerge()
+    assert relative_error(layer.weight, base + 1) < 0.1
 
 
 def codes_of(model):

@@ -97,6 +97,31 @@ def test_a_sum_keeps_a_change_far_below_a_step(spec):
     assert relative_error(weight.plus(weight * 9), weight * 10) < 0.06
 
 
+def test_many_sums_do_not_drift():
+    weight = FP8Weight.cast(torch.randn(64, 64), Spec(E4M3))
+    exact = weight.clone()
+    for delta in torch.randn(20, 64, 64) * 0.006:
+        weight, exact = weight.plus(delta), exact + delta
+    assert relative_error(weight, exact) < 0.13
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_its_own_values_leave_a_frozen_weight_as_it_is(dtype):
+    """Its scale is not the one that its own amax gives."""
+    weight = FP8Weight(torch.randn(8, 8).to(E4M3), torch.full((1, 1), 0.3), Spec(E4M3), BF16)
+    before = parts(weight)
+    weight.copy_(weight.dequantize(dtype))
+    weight.data = weight.data.to(dtype).clone()
+    assert weight.dtype == dtype
+    assert_same(parts(weight), before)
+
+
+def test_offloading_is_refused():
+    accelerate = pytest.importorskip("accelerate")
+    with pytest.raises(NotImplementedError, match="offloading"):
+        accelerate.cpu_offload(stored(), execution_device=torch.device("cpu"))
+
+
 def reloaded(value, **options):
     torch.save(value, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), **options)
