@@ -19,6 +19,8 @@ from te_norms.quantization.weight import FP8Weight
 
 
 class _ConvertedWrapper(Swapped):
+    _name_prefix = ""  # PEFT tells some of its layers by their names
+
     def _weight_name(self) -> str:
         return getattr(self, "parameter_name", "weight")
 

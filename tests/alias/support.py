@@ -6,7 +6,10 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 from te_norms.gemm import stage
+from te_norms.runtime.internals import tree_flatten
 from te_norms.runtime.replay import without_replays
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -15,13 +18,19 @@ ROOT = Path(__file__).resolve().parents[2]
 @contextlib.contextmanager
 def fp8_gemms():
     """Counts the layers' GEMMs that had two FP8 operands, by route. "decoded" is the emulation."""
-    routes, multiply = collections.Counter(), stage.fp8_matmul
+    routes = collections.Counter()
 
-    def counting(product, a, a_scale_inv, b, *others):
-        routes[product.route] += "float8" in str(a.dtype) and "float8" in str(b.dtype)
-        return multiply(product, a, a_scale_inv, b, *others)
+    def counting(multiply):
+        def count(product, *arguments):
+            operands = [each for each in tree_flatten(arguments)[0] if torch.is_tensor(each) and each.itemsize == 1]
+            result = multiply(product, *arguments)
+            routes[product.route] += result is not None and len(operands) >= 2
+            return result
 
-    with mock.patch.object(stage, "fp8_matmul", counting), without_replays():
+        return count
+
+    names = "fp8_matmul", "fp8_matmul_parts", "fp8_matmul_with_peaks"
+    with mock.patch.multiple(stage, **{name: counting(getattr(stage, name)) for name in names}), without_replays():
         yield routes
 
 

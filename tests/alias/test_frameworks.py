@@ -20,7 +20,7 @@ EXPECTED = {
     "transformer_layer": (12 * STEPS, LAYER),
     "llama_of_transformer_layers": (15 * STEPS, [*(f"model.layers.0.{name}" for name in LAYER), "lm_head"]),
     "lora_on_their_layers": (3 * STEPS, []),  # only the second layer's input has a gradient
-    "lora_on_a_converted_model": (11 * STEPS + 7 + 4, []),  # nor have q, k and v; a forward, and a merged one, follow
+    "lora_on_a_converted_model": (7 * STEPS + 4 + 4, []),  # nor has the joined QKV; a forward, and a merged one, follow
 }
 
 

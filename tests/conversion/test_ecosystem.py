@@ -251,9 +251,11 @@ def test_lora_trains_and_merges(family, convert_first):
     torch.testing.assert_close(merged(tokens()).logits, unmerged, rtol=0, atol=1e-5)
 
 
-def test_lora_reads_the_shared_cast_and_compiles():
+@pytest.mark.filterwarnings("ignore:.*is not fused")
+def test_unfused_lora_reads_the_shared_cast_and_compiles():
     torch._dynamo.reset()
     model = with_lora(tiny("llama", num_hidden_layers=1), target_modules=["q_proj", "v_proj"])
+    model.base_model.model.model.layers[0].self_attn.q_proj.lora_A.default.register_forward_hook(lambda *_: None)
     te.convert(model, "current")
     with Casts() as casts:
         model(tokens())
