@@ -27,6 +27,8 @@ IS_TESTED_RELEASE = ".".join(triton.__version__.split(".")[:2]) in TESTED_RELEAS
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 OPTIONS = {"enable_fp_fusion": True}  # Triton 3.10 turns it off by default, which would change results
 _SPECIAL_LAUNCHES = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl")
+# Python 3.11 can raise this when a thread is interrupted in `ast.parse` by another.
+_PARSERS_COLLIDED, _RETRIES = "AST constructor recursion depth mismatch", 3
 _SET_UP = threading.Lock()
 _SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters
 
@@ -84,6 +86,12 @@ def compile_kernel(kernel: Any, examples: Sequence[Any], options: dict[str, Any]
     # The first look into this cache sets the kernel up, which two threads must not do at once.
     with _SET_UP, contextlib.suppress(AttributeError):
         kernel.device_caches[triton.runtime.driver.active.get_current_device()]
+    for _ in range(_RETRIES):
+        try:
+            return kernel.warmup(*examples, grid=(1,), **OPTIONS, **options)
+        except Exception as error:
+            if _PARSERS_COLLIDED not in summary(error):
+                raise
     return kernel.warmup(*examples, grid=(1,), **OPTIONS, **options)
 
 

@@ -184,3 +184,11 @@ def test_an_untested_release_that_fails_its_check_falls_back(kernel_device, monk
     compiler.launch_obstacle.cache_clear()
     forget_recordings()
     torch.testing.assert_close(actual, step(kernel_device))
+
+
+def test_a_compilation_that_another_threads_parser_spoilt_is_repeated():
+    collision = SystemError("AST constructor recursion depth mismatch (before=246, after=194)")
+    kernel = mock.Mock(spec=["warmup"], **{"warmup.side_effect": [collision, "binary", ValueError("its own fault")]})
+    assert compiler.compile_kernel(kernel, (), {}) == "binary"
+    with pytest.raises(ValueError, match="its own fault"):
+        compiler.compile_kernel(kernel, (), {})
