@@ -106,8 +106,8 @@ FAULTS = (
     Fault(
         "an infinity hidden by saturation",
         "quantization/codec.py",
-        "values * scale + values * 0.0",
-        "values * scale",
+        "tl.fma(values, 0.0, values)",
+        "values",
         "kernels and non_finite",
     ),
     Fault(

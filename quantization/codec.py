@@ -21,8 +21,26 @@ def as_float(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def magnitude_bits(values: tl.tensor) -> tl.tensor:
-    """Integers that order as the magnitudes do, with NaN on top. A float maximum would drop the NaN."""
+    """Integers that order as the magnitudes do, with NaN on top."""
     return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def largest_magnitude(tiles: tl.tuple, AXIS: tl.constexpr) -> tl.tensor:
+    """The largest `magnitude_bits` in any of `tiles`, along one axis or along all."""
+    magnitudes = tl.abs(tiles[0])
+    for i in tl.static_range(1, len(tiles)):
+        magnitudes = _larger(magnitudes, tl.abs(tiles[i]))
+    if INTERPRETED:  # it would call `_larger` for each element
+        bits = tl.max(magnitude_bits(magnitudes), AXIS)
+    else:  # a float maximum takes the magnitudes in the same instruction
+        bits = magnitude_bits(tl.reduce(magnitudes, AXIS, _larger))
+    return bits
 
 
 @triton.jit
@@ -114,8 +132,9 @@ def _encode_in_software(scaled: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scaled_for_cast(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    return values * scale + values * 0.0  # the second term turns an infinity into NaN, which saturation keeps
+def without_infinities(values: tl.tensor) -> tl.tensor:
+    """They become NaN, which a saturating cast keeps."""
+    return tl.fma(values, 0.0, values)
 
 
 @triton.constexpr_function
@@ -124,11 +143,12 @@ def _packing_ptx(mantissa_bits: int, third: int, fourth: int) -> str:
 
     Joined by `mov`, as Triton's own cast joins them, two pairs become one merging instruction, and ptxas 12 then
     leaves any other use of a pair undefined. A transpose is such a use, and so is a second run of equal values.
+    Here each pair is cast the wrong way round, so that it takes a permutation to join them.
     """
     cast = f"cvt.rn.satfinite.{'e4m3' if mantissa_bits == 3 else 'e5m2'}x2.f32"
     return (
-        f"{{ .reg .b16 low, high; .reg .b32 a, b; {cast} low, $2, $1; {cast} high, ${fourth}, ${third}; "
-        "cvt.u32.u16 a, low; cvt.u32.u16 b, high; mad.lo.u32 $0, b, 65536, a; }"
+        f"{{ .reg .b16 low, high; .reg .b32 a, b; {cast} low, $1, $2; {cast} high, ${third}, ${fourth}; "
+        "cvt.u32.u16 a, low; cvt.u32.u16 b, high; prmt.b32 $0, a, b, 0x4501; }"
     )
 
 

@@ -8,13 +8,15 @@ import triton.language as tl
 
 from te_norms.quantization import reference
 from te_norms.quantization.codec import (
+    as_float,
     encode,
     encode_packed,
+    largest_magnitude,
     magnitude_bits,
     reciprocal,
     round_to,
-    scaled_for_cast,
     scales_from_amax,
+    without_infinities,
 )
 from te_norms.quantization.sink import Sink
 
@@ -39,12 +41,18 @@ def tile_rows(first_row: tl.tensor, HEIGHT: tl.constexpr, FORMAT: tl.constexpr) 
     lane = tl.arange(0, HEIGHT)
     if FORMAT.interleave > 1:
         lane = lane % (HEIGHT // FORMAT.interleave) * FORMAT.interleave + lane // (HEIGHT // FORMAT.interleave)
-    return first_row + lane
+    return (first_row.to(tl.int32) + lane).to(tl.int64)  # so the compiler knows that 32 bits hold each
 
 
 @triton.jit
 def _raise_amax(pointers: tl.tensor, bits: tl.tensor, mask: tl.tensor) -> None:
     tl.atomic_max(pointers.to(tl.pointer_type(tl.int32), bitcast=True), bits, mask, sem="relaxed")
+
+
+@triton.jit
+def _rounded_amax(tiles: tl.tuple, AXIS: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+    """Rounding keeps the order, so a pass that casts nothing need only round its amaxes."""
+    return magnitude_bits(round_to(as_float(largest_magnitude(tiles, AXIS)), FORMAT.dtype))
 
 
 @triton.jit
@@ -86,8 +94,9 @@ def _tensor_scale(sink: tl.tuple, is_first: tl.tensor, FORMAT: tl.constexpr) -> 
 def _scale_blocks(tile: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, FORMAT: tl.constexpr) -> tl.tuple:
     """`tile` scaled for its cast, and the `scale_inv` of each of its HEIGHT x WIDTH blocks."""
     blocks = tl.reshape(tile, (tile.shape[0] // HEIGHT, HEIGHT, tile.shape[1] // WIDTH, WIDTH))
-    scale, scale_inv = scales_from_amax(tl.max(tl.max(magnitude_bits(blocks), 3), 1), FORMAT)
-    return tl.reshape(scaled_for_cast(blocks, scale[:, None, :, None]), tile.shape), scale_inv
+    amax = tl.max(largest_magnitude((blocks,), 3), 1) if WIDTH > 1 else tl.max(largest_magnitude((blocks,), 1), 2)
+    scale, scale_inv = scales_from_amax(amax, FORMAT)
+    return tl.reshape(blocks * scale[:, None, :, None], tile.shape), scale_inv
 
 
 @triton.jit
@@ -130,7 +139,7 @@ def _store_rowwise(tile: tl.tensor, scale: tl.tensor, place: tl.tuple, sink: tl.
     first_row, first_col, col_end, rows, cols = place
     row, col = tile_rows(first_row, tile.shape[0], FORMAT), first_col + tl.arange(0, tile.shape[1])
     if FORMAT.block_cols == 0:
-        scaled = scaled_for_cast(tile, scale)
+        scaled = tile * scale
     else:
         scaled, scale_inv = _scale_blocks(tile, FORMAT.block_rows, FORMAT.block_cols, FORMAT)
         _store_block_scales(sink.scale_inv, scale_inv, place, False, FORMAT)
@@ -154,12 +163,12 @@ def _store_columnwise(tile: tl.tensor, scale: tl.tensor, place: tl.tuple, sink: 
     first_row, first_col, col_end, rows, _ = place
     col = first_col + tl.arange(0, tile.shape[1])
     if FORMAT.block_rows == 0:
-        scaled = scaled_for_cast(tile, scale)
+        scaled = tile * scale
     elif FORMAT.block_cols == 0:
         col_scale, col_scale_inv = scales_from_amax(_measured(sink.measured_t + col, col < col_end), FORMAT)
         if first_row == 0:
             tl.store(sink.scale_inv_t + col, col_scale_inv, col < col_end)
-        scaled = scaled_for_cast(tile, col_scale[None, :])
+        scaled = tile * col_scale[None, :]
     else:
         scaled, scale_inv = _scale_blocks(tile, FORMAT.block_cols, FORMAT.block_rows, FORMAT)
         _store_block_scales(sink.scale_inv_t, scale_inv, place, True, FORMAT)
@@ -218,10 +227,10 @@ def store_tiles(
     row = tile_rows(first_row, HEIGHT, FORMAT)
     fp8_rows, fp8_cols = padded(rows, FORMAT.pad), padded(cols, FORMAT.pad)
     rounded = ()
-    peak = tl.zeros((HEIGHT, WIDTH), tl.int32)
     for i in tl.static_range(len(tiles)):
         rounded += (round_to(tiles[i], FORMAT.dtype),)
-        peak = magnitude_bits(rounded[i]) if i == 0 else tl.maximum(peak, magnitude_bits(rounded[i]))
+    if FORMAT.record:  # first, or every value would keep its register until the end
+        _raise_amax(sink.amax, tl.maximum(largest_magnitude(rounded, None), FORMAT.least_amax_bits), None)
 
     if FORMAT.phased and sink.progress is not None:  # as late as can be, with the tile's loads under way
         while _add_to_progress(sink, shift, 0, "acquire") < shift.awaited:
@@ -230,7 +239,9 @@ def store_tiles(
     if FORMAT.block_rows == 0 and (FORMAT.rowwise or FORMAT.columnwise) and not FORMAT.measure:
         scale = _tensor_scale(sink, (first_row == 0) & (first_col == 0), FORMAT)
     elif FORMAT.block_cols == 0 and FORMAT.rowwise and not FORMAT.measure:
-        row_amax = tl.max(peak, 1) if FORMAT.whole_rows else _measured(sink.measured + row, row < fp8_rows)
+        row_amax = (
+            largest_magnitude(rounded, 1) if FORMAT.whole_rows else _measured(sink.measured + row, row < fp8_rows)
+        )
         row_scale, row_scale_inv = scales_from_amax(row_amax, FORMAT)
         if first_col == 0:
             tl.store(sink.scale_inv + row, row_scale_inv, row < fp8_rows)
@@ -248,19 +259,18 @@ def store_tiles(
             tl.store(sums, tl.sum(rounded[i], 0), owned & (first_row < rows))
         if not FORMAT.measure:
             place = (first_row, start, tl.minimum(fp8_cols, (i + 1) * step), fp8_rows, fp8_cols)
+            values = without_infinities(rounded[i])
             if FORMAT.rowwise:
-                _store_rowwise(rounded[i], scale, place, sink, FORMAT)
+                _store_rowwise(values, scale, place, sink, FORMAT)
             if FORMAT.columnwise:
-                _store_columnwise(rounded[i], scale, place, sink, FORMAT)
+                _store_columnwise(values, scale, place, sink, FORMAT)
         elif FORMAT.block_rows == 1 and FORMAT.columnwise:
-            _raise_amax(sink.measured_t + col, tl.max(magnitude_bits(rounded[i]), 0), owned)
+            _raise_amax(sink.measured_t + col, _rounded_amax((tiles[i],), 0, FORMAT), owned)
 
     if FORMAT.measure and FORMAT.block_rows == 0:
-        _raise_amax(sink.measured, tl.max(tl.max(peak, 1), 0), None)
+        _raise_amax(sink.measured, _rounded_amax(tiles, None, FORMAT), None)
     elif FORMAT.measure and FORMAT.rowwise:
-        _raise_amax(sink.measured + row, tl.max(peak, 1), row < rows)
-    if FORMAT.record:
-        _raise_amax(sink.amax, tl.maximum(tl.max(tl.max(peak, 1), 0), FORMAT.least_amax_bits), None)
+        _raise_amax(sink.measured + row, _rounded_amax(tiles, 1, FORMAT), row < rows)
 
 
 @triton.jit
