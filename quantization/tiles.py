@@ -35,7 +35,8 @@ def tiles_across(cols: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 def tile_corner(index: tl.tensor, cols: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """The first row and the first column of a tile."""
     across = tiles_across(cols, TILE)
-    return (index // across).to(tl.int64) * TILE.rows, index % across * TILE.cols
+    down = (tl.cast(index, tl.uint32) // tl.cast(across, tl.uint32)).to(tl.int32)  # a signed division takes longer
+    return down.to(tl.int64) * TILE.rows, (index - down * across) * TILE.cols
 
 
 @triton.jit
@@ -191,10 +192,11 @@ class TilePlan:
         stacked: bool = False,
         backwards: bool = False,
         measured: bool = False,
+        whole_rows: bool = False,
     ) -> "TilePlan":
         """Each of `results` is a request, whether its scale is given, and whether its amax is recorded.
 
-        A kernel may need its tiles to have a `width`, which must hold whole scale blocks. One that is
+        A kernel may need its tiles to have a `width`, which must hold whole scale blocks, or `whole_rows`. One that is
         `stacked` follows `stack_tiles.py`. With `backwards`, its first pass starts with the last rows, which a GEMM has
         just left in L2. If the first result is `measured`, the caller puts its amax in the sink.
         """
@@ -203,7 +205,9 @@ class TilePlan:
             measuring_format(fmt, request, has_scale)
             for fmt, (request, has_scale, _) in zip(formats, results, strict=True)
         )
-        if measured:
+        if whole_rows:
+            formats = formats[0]._replace(whole_rows=True), *formats[1:]
+        if measured or whole_rows:
             measuring = formats[0].only(), *measuring[1:]
         if backwards and not any(fmt.measure for fmt in measuring):
             formats = tuple(fmt._replace(backwards=True) for fmt in formats)

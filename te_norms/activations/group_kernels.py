@@ -106,7 +106,7 @@ def forward(
     amax: Tensor | None,
 ) -> None:
     cols, result = x.shape[1] // (1 + act.gated), (request, scale is not None, amax is not None)
-    plan = forward_plan(grouped_activation_kernel, act, capabilities(x.device), result, grouped=True)
+    plan = forward_plan(grouped_activation_kernel, act, int(cols), capabilities(x.device), result, grouped=True)
     stack = slab_sink(plan, 0, out, cols, Slot(scale, amax), groups)
     arguments = *strided_rows(x), slab_table(plan, groups), _factors(groups, factors), cols, stack
     run_on_slabs(plan, groups, cols, arguments, stack.sink, out)

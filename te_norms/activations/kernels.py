@@ -10,6 +10,7 @@ from te_norms.activations.functions import value_and_slope
 from te_norms.activations.types import Activation, ActivationGradients
 from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.sink import make_sink
+from te_norms.quantization.spec import ROW
 from te_norms.quantization.store import padded, program_index, scale_is_set, store_tiles
 from te_norms.quantization.tiles import (
     TilePlan,
@@ -21,8 +22,10 @@ from te_norms.quantization.tiles import (
     tile_lanes,
 )
 from te_norms.runtime.device import Capabilities, capabilities
-from te_norms.runtime.shapes import packed, row_count, strided_rows
-from te_norms.runtime.tuning import plan_cache
+from te_norms.runtime.shapes import next_power_of_2, packed, row_count, strided_rows
+from te_norms.runtime.tuning import MAX_RESIDENT_WIDTH, plan_cache
+
+_LEAST_WIDTH = 128  # the most padding that a row gets
 
 
 @triton.jit
@@ -204,14 +207,27 @@ def _family(act: Activation, grouped: bool) -> str:
 def forward_plan(
     kernel: Any,
     act: Activation,
+    width: int,
     device: Capabilities,
     result: tuple[Request, bool, bool],
     grouped: bool = False,
     measured: bool = False,
 ) -> TilePlan:
-    family = _family(act, grouped)
+    """Scales of rows need no measuring pass if a program can hold its rows."""
+    request, tile_width = result[0], max(next_power_of_2(width), _LEAST_WIDTH)
+    has_row_scales = request.spec is not None and request.spec.block == ROW and request.rowwise
+    whole_rows = has_row_scales and not request.columnwise and tile_width <= MAX_RESIDENT_WIDTH
     return TilePlan.of(
-        kernel, family, (act,), device, result, stacked=grouped, backwards=not grouped, measured=measured
+        kernel,
+        _family(act, grouped),
+        (act,),
+        device,
+        result,
+        width=tile_width if whole_rows else None,
+        stacked=grouped,
+        backwards=not grouped,
+        measured=measured,
+        whole_rows=whole_rows,
     )
 
 
@@ -250,7 +266,7 @@ def forward(
 ) -> None:
     """`measured` is the result's amax, if that is known."""
     device, rows, result = x.device, row_count(x), (request, scale is not None, amax is not None)
-    plan = forward_plan(activation_kernel, act, capabilities(device), result, measured=measured is not None)
+    plan = forward_plan(activation_kernel, act, int(width), capabilities(device), result, measured=measured is not None)
     sink = plan.sink(out, rows, width, scale, amax, device, measured)
     plan.launch(rows, width, device, (source_of(x, up, bias), rows, width, sink))
     finish_sums(sink, out)

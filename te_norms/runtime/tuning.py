@@ -10,6 +10,7 @@ from te_norms.runtime.shapes import next_power_of_2
 from te_norms.runtime.tuned import ROW_TILES, TILES
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_ELEMENTS_PER_WARP = 1024
 MAX_RESIDENT_WIDTH = 16384  # wider rows do not fit a program's registers
 MAX_HELD_WIDTHS = {"norm_backward": 12288, "layer_norm_backward": 8192}  # nor do these, beside the parameter gradients
 
@@ -22,8 +23,9 @@ class Tile(NamedTuple):
     registers: int | None = None  # a cap for each thread; the compiler does not aim at any occupancy
 
     def with_width(self, cols: int) -> "Tile":
-        """As many elements, in rows of `cols`."""
-        return self._replace(rows=min(max(self.rows * self.cols // cols, 1), 256), cols=cols)
+        """As many elements, in rows of `cols`; or one row, with warps enough to hold it."""
+        rows = min(max(self.rows * self.cols // cols, 1), 256)
+        return self._replace(rows=rows, cols=cols, warps=max(self.warps, cols // _ELEMENTS_PER_WARP))
 
 
 class RowTile(NamedTuple):

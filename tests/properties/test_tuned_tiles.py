@@ -1,5 +1,7 @@
 """Every launch shape that ships. Triton 3.8 miscompiled a transposed store in some launch shapes only."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -17,7 +19,7 @@ from te_norms.quantization.outputs import Request, allocate
 from te_norms.rope.dispatch import heads_backward
 from te_norms.rope.types import Heads
 from te_norms.runtime.tuned import ROW_TILES, TILES
-from te_norms.runtime.tuning import MAX_HELD_WIDTHS
+from te_norms.runtime.tuning import MAX_HELD_WIDTHS, MAX_RESIDENT_WIDTH
 from te_norms.testing.memory import GuardedMemory
 from te_norms.testing.properties import groups
 from te_norms.testing.properties.casting import Delayed, assert_outputs
@@ -110,6 +112,20 @@ def test_transposed_bytes(kernel_device, family, kind):
         results = FAMILIES[family](request, x, slot), FAMILIES[family](DENSE, x, Delayed())
     for out, plain, asked in zip(*results, (request, request._replace(rowwise=False)), strict=False):
         assert_outputs(out, plain.dense, asked, slot)
+
+
+@pytest.mark.parametrize("family", ["activation", "gated"])
+@pytest.mark.parametrize(("width", "launches"), [(72, 1), (2880, 1), (14336, 1), (MAX_RESIDENT_WIDTH + 16, 2)])
+def test_rows_that_a_program_holds_need_no_measuring_pass(kernel_device, family, width, launches):
+    from te_norms.runtime.launch import Launch
+
+    request = Request(BF16, False, specs.Spec(E4M3, specs.ROW), True, False, 16)
+    x = randn(19, width * (1 + (family == "gated")), device=kernel_device)
+    x[3, -1], x[5, 0] = 900.0, float("inf")
+    with GuardedMemory(), mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__) as launch:
+        (out,) = FAMILIES[family](request, x, Delayed())
+    assert launch.call_count == launches
+    assert_outputs(out, FAMILIES[family](DENSE, x, Delayed())[0].dense, request, Delayed())
 
 
 @pytest.mark.gpu
