@@ -3,6 +3,7 @@
     python ci/tune.py --jobs 15 --out tuned.py --log timings.json [--only REGEX]
 
 Worker processes compile every candidate; then one process at a time replays its own from CUDA graphs.
+GEMMs run in between, since in a training step the power limit takes about a quarter off the clock.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import json
 import multiprocessing
 import pprint
 import re
+import statistics
 from pathlib import Path
 
 import torch
@@ -31,9 +33,11 @@ from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, MX_BLOCK, ROW, Spec
 from te_norms.routing.sorting import groups_from_choices
 from te_norms.runtime import tuned
 from te_norms.runtime.shapes import ceil_div, next_power_of_2
-from te_norms.runtime.tuning import MAX_HELD_WIDTHS, RowTile, Tile, forcing
+from te_norms.runtime.tuning import MAX_HELD_WIDTHS, RowTile, Tile, forcing, row_tile_for, tile_for
 
 BF16 = torch.bfloat16
+_ROUNDS, _SETTLING_GEMMS, _GEMMS_BETWEEN = 7, 200, 3
+_NOISE = 0.02
 ELEMENTS = 16384 * 4096
 WIDTHS = (128, 768, 1024, 2048, 2880, 3584, 4096, 5120, 7168, 8192, 12288, 16384)
 SPECS = {
@@ -49,7 +53,7 @@ ROW_KINDS = {
     "norm_backward": ("plain",),
     "layer_norm_backward": ("plain",),
 }
-_FORWARD = ("rows", "measure", "measure_lines", "rows_lines", "rows_128")
+_FORWARD = ("rows", "measure", "rows_lines", "rows_128")
 _BOTH = ("both", "measure", "measure_lines", "both_lines", "both_128")
 _STRIPS = (
     (32, 4, None),
@@ -73,7 +77,7 @@ TILE_KINDS = {
     "grouped_gated_backward": ("both", "both_128"),
     "phased_cast": ("both", "both_lines"),
     "phased_grouped_cast": ("both", "both_lines"),
-    "phased_grouped_gated": ("rows", "rows_lines"),
+    "phased_grouped_gated": ("rows",),
     "phased_grouped_gated_backward": ("both", "both_lines"),
 }
 
@@ -194,15 +198,26 @@ def workload(family, kind, width):
     return run
 
 
-def microseconds(graph):
-    start, end = torch.cuda.Event(True), torch.cuda.Event(True)
-    graph.replay()
-    start.record()
-    graph.replay()
-    graph.replay()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) * 1000 / 6
+@functools.cache
+def _gemm():
+    a, one = torch.randn(8192, 8192, device="cuda").mul(32).to(E4M3), torch.ones((), device="cuda")
+    return functools.partial(torch._scaled_mm, a, a.T, one, one, out_dtype=BF16)
+
+
+def microseconds(graphs):
+    """For one call in each graph. The GPU is never idle, or its clock would rise."""
+    events = [[(torch.cuda.Event(True), torch.cuda.Event(True)) for _ in range(_ROUNDS)] for _ in graphs]
+    for _ in range(_SETTLING_GEMMS):
+        _gemm()()
+    for turn in range(_ROUNDS):
+        for graph, pairs in zip(graphs, events, strict=True):
+            for _ in range(_GEMMS_BETWEEN):
+                _gemm()()
+            pairs[turn][0].record()
+            graph.replay()
+            pairs[turn][1].record()
+    torch.cuda.synchronize()
+    return [statistics.median(start.elapsed_time(end) for start, end in pairs) * 1000 / 3 for pairs in events]
 
 
 def capture(run, pool):
@@ -227,10 +242,12 @@ def work(queue, results, barrier, lock):
                         print(f"skipped {family}/{kind}/{width} {tile}: {str(error)[-200:]}", flush=True)
                         continue
                     graphs.append(((family, kind, width, tuple(tile)), capture(run, pool), run))
+        _gemm()()
         torch.cuda.synchronize()
         barrier.wait()
         with lock:
-            results.put([(*job, min(microseconds(graph), microseconds(graph))) for job, graph, _ in graphs])
+            times = microseconds([graph for _, graph, _ in graphs])
+        results.put([(*job, time) for (job, _, _), time in zip(graphs, times, strict=True)])
 
 
 def jobs_for(only):
@@ -246,17 +263,24 @@ def jobs_for(only):
     return [(*key[:3], tiles) for key, tiles in groups.items()]
 
 
+def _cost(timing):
+    """The shape in use stays unless another beats it by more than the noise."""
+    family, kind, width, tile, time = timing
+    in_use = row_tile_for(family, kind, width) if family in ROW_KINDS else tile_for(family, kind)
+    return time * (1 - _NOISE * (tile == in_use))
+
+
 def tables(timings):
     tiles = {family: dict(kinds) for family, kinds in tuned.TILES.items()}
     row_tiles = {
         family: {kind: dict(widths) for kind, widths in kinds.items()} for family, kinds in tuned.ROW_TILES.items()
     }
-    for family, kind, width, tile, _ in sorted(timings, key=lambda timing: -timing[-1]):
+    for family, kind, width, tile, _ in sorted(timings, key=_cost, reverse=True):
         if family in ROW_KINDS:
             entry = tuple(tile) if family.endswith("backward") else tuple(tile[:3])
             row_tiles.setdefault(family, {}).setdefault(kind, {})[width] = entry
         else:
-            tiles.setdefault(family, {})[kind] = tuple(tile if tile[4] else tile[:4] if tile[3] else tile[:3])
+            tiles.setdefault(family, {})[kind] = tuple(tile[: max(i + 1 for i, field in enumerate(tile) if field)])
     text = Path(tuned.__file__).read_text()
     for name, table in (("TILES", tiles), ("ROW_TILES", row_tiles)):
         value = pprint.pformat(table, width=116, compact=True)
