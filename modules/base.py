@@ -143,7 +143,7 @@ class FP8Module(RecipeHolder, Shardable):
         elif quantized is not None and not quantized._has_dense:
             inputs = Inputs(quantized.dequantize(), inputs.layers, heads=inputs.heads)
         call = Call(structure, scheme, compute_dtype(x), input_spec, return_input, fp8_grad, sharded, heads, kinds)
-        cache = self._cache_for(is_first_microbatch, scheme, sharded, owners)
+        cache = self._cache_for(is_first_microbatch, scheme, x.device, sharded, owners)
 
         results = Results(
             *run_block(call, inputs, described, scalings, calibrating, cache, accumulations, self._deferred)

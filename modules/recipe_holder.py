@@ -218,7 +218,7 @@ class RecipeHolder(ScalingStateInDict, StoredParameters):
         return TracedScaling(scales, state.scale)
 
     def _cache_for(
-        self, is_first_microbatch: bool | None, scheme: Scheme | None, sharded: bool, owners: Any = ()
+        self, is_first_microbatch: bool | None, scheme: Scheme | None, device: torch.device, sharded: bool, owners: Any
     ) -> Operands | None:
         """The FP8 weights to reuse, or an empty list to fill with them; `None` if this call keeps none."""
         evaluates = is_first_microbatch is None and self._bound.evaluation == "cached" and not self.training
@@ -227,11 +227,11 @@ class RecipeHolder(ScalingStateInDict, StoredParameters):
                 _warn_of_no_cache(evaluates, "FSDP" if sharded else "torch.compile")
             elif dispatch_mode_count():  # a recompute that hit the cache would not repeat its forward's ops
                 _warn_of_no_cache(evaluates, "selective checkpointing or any other dispatch mode")
-            elif evaluates and capturing(self._device()):  # its replays would never see a new weight
+            elif evaluates and capturing(device):  # its replays would never see a new weight
                 _warn_of_no_cache(evaluates, "a CUDA graph")
             elif not self._is_replica:  # which lasts for one call
                 weights = self._snapshot([owner for layer in owners for owner in layer])
-                return self._weight_cache.entries(bool(is_first_microbatch), scheme, weights, self._device())
+                return self._weight_cache.entries(bool(is_first_microbatch), scheme, weights, device)
         if not torch.compiler.is_compiling() and self._weight_cache.operands:
             self._weight_cache.clear()
         return None

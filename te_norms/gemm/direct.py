@@ -27,7 +27,7 @@ _QUICK_DEPTH = 4096  # one tile this deep takes about the host time that a call 
 def suits_own_kernel(problem: Problem, multiprocessors: int) -> bool:
     rows, cols, depth, variant = problem[:4]
     work = rows * cols * depth
-    if work <= _TINY and depth <= _QUICK_DEPTH and rows >= hopper.ROWS and cols >= hopper.COLS:
+    if work <= _TINY and depth <= _QUICK_DEPTH and cols >= hopper.COLS:
         return True
     # It has one tile shape, which must keep most multiprocessors busy.
     covered = round_up(hopper.tile_count(problem), multiprocessors) * hopper.ROWS * hopper.COLS
