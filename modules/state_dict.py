@@ -31,8 +31,8 @@ class ScalingStateInDict(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if destination[prefix + KEY] is None:
-            del destination[prefix + KEY]
+        if destination.get(prefix + KEY) is None:
+            destination.pop(prefix + KEY, None)
 
     def _checked(self, saved: Any, key: str) -> SavedState | None:
         scaling = self._scaling

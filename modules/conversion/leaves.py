@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from te_norms.modules.base import FP8Module, compute_dtype, is_under_autocast
 from te_norms.modules.block.adapter import Adapter
@@ -34,6 +34,8 @@ class ConvertedGemms(Swapped, FP8Module):
     """The base of the mixins that multiply in FP8."""
 
     _name_prefix = "FP8"
+    # Or `set_model_state_dict` would demand an `_extra_state` of a model inside DDP or `torch.compile`.
+    get_extra_state = nn.Module.get_extra_state
 
     def _release(self) -> None:
         self._scaling.release()

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 import te_norms as te
 from tests.support.training import WIDTH, assert_same, train
@@ -49,6 +50,14 @@ def test_wrappers_at_any_depth_add_nothing_to_the_keys():
     train(model)
     wrapped = torch.compile(nn.DataParallel(nn.ModuleDict({"module": torch.compile(model)})))
     assert list(te.scaling_state_dict(wrapped)) == ["module.0._extra_state", "module.2._extra_state"]
+
+
+@pytest.mark.parametrize("recipe", ["current", "delayed"])
+def test_a_distributed_checkpoint_loads_through_a_wrapper(recipe):
+    model, resumed = converted("cpu", recipe), converted("cpu", recipe)
+    train(model)
+    set_model_state_dict(torch.compile(resumed), get_model_state_dict(torch.compile(model)))
+    assert_same(resumed.state_dict(), model.state_dict())
 
 
 def test_the_trainer_example(capsys):
