@@ -6,7 +6,7 @@ from typing import Any
 TILES: dict[str, dict[str, tuple[Any, ...]]] = {
     "activation": {"rows": (32, 128, 4)},
     "activation_backward": {
-        "both": (32, 64, 4, 0, 72),
+        "both": (32, 64, 2, 0, 128),
         "both_128": (128, 128, 4, 32, 96),
         "both_lines": (32, 64, 2, 0, 128),
         "measure": (16, 128, 4),
@@ -16,7 +16,7 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
         "both": (64, 128, 4),
         "both_128": (128, 128, 8, 0, 128),
         "both_32": (64, 64, 4),
-        "both_lines": (32, 64, 2),
+        "both_lines": (64, 128, 4, 0, 128),
         "columns": (64, 64, 4),
         "columns_128": (128, 32, 4),
         "columns_32": (64, 64, 4),
@@ -35,13 +35,13 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
         "both_128": (128, 128, 8, 0, 128),
         "measure": (32, 128, 4),
         "measure_lines": (32, 128, 4),
-        "rows": (16, 128, 4),
+        "rows": (64, 128, 8),
         "rows_128": (16, 128, 4),
         "rows_lines": (32, 128, 4),
     },
     "gated_backward": {
         "both": (32, 64, 4),
-        "both_128": (128, 128, 4, 32, 128),
+        "both_128": (128, 128, 2, 16, 128),
         "both_lines": (32, 64, 2),
         "measure": (16, 128, 4),
         "measure_lines": (32, 64, 2),
