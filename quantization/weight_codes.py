@@ -81,7 +81,7 @@ def cast_unless_equal(target: Matrix, spec: Spec, dtype: torch.dtype, values: Te
     """Scales that came from a file, or that several weights share, are not those that a cast would find."""
     narrower = dtype if values.dtype == torch.float32 else values.dtype
     for codes, scale_inv, matrix in zip(*map(_each_matrix, (*target, values)), strict=True):
-        same = (decoded(Matrix(codes, scale_inv), spec, narrower) == matrix.to(narrower)).all() & scale_inv.all()
+        same = (decoded(Matrix(codes, scale_inv), spec, narrower) == matrix.to(narrower)).all() & (scale_inv != 0).all()
         fresh = blank(spec, matrix.shape, matrix.device)
         cast_into(fresh, spec, matrix)
         codes.view(torch.uint8).copy_(torch.where(same, codes.view(torch.uint8), fresh.data.view(torch.uint8)))

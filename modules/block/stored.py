@@ -8,7 +8,7 @@ from torch import Tensor
 from te_norms.quantization.cast import cast_stack, recast_joined
 from te_norms.quantization.outputs import Matrix, Outputs, Request
 from te_norms.quantization.parts import PUBLIC_BLOCKS
-from te_norms.quantization.spec import BLOCK_2D, TENSOR, Spec
+from te_norms.quantization.spec import BLOCK_2D, MX_BLOCK, TENSOR, Spec
 from te_norms.quantization.weight_codes import covers, decoded, grid_shape, regridded
 from te_norms.runtime.shapes import reshaped, round_up
 from te_norms.runtime.slow_paths import warn_once
@@ -31,9 +31,12 @@ def warn_unless_exact(source: Spec, request: Request) -> None:
     """For the forward's request, whose result would then differ from that of a server."""
     if request.spec is not None and source.block != request.spec.block and not is_exact(source, request):
         stored, wanted = (PUBLIC_BLOCKS[spec.block] for spec in (source, request.spec))
+        advice = "choose a recipe whose weights have such scales"
+        if source.block == MX_BLOCK:
+            advice = "only Blackwell's GEMMs read MXFP8 scales, under the MXFP8 recipe"
         warn_once(
             f"weights that are stored in FP8 with block={stored!r} are cast again on every call, since the recipe's "
-            f"GEMMs read block={wanted!r} in that direction: choose a recipe whose weights have such scales"
+            f"GEMMs read block={wanted!r} in that direction: {advice}"
         )
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import pytest
@@ -6,6 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import te_norms as te
 from te_norms.quantization.weight import FP8Weight
+from te_norms.runtime.device import capabilities
+from te_norms.runtime.slow_paths import warn_once
 from tests.checkpoints.models import (
     FORMATS,
     IDS,
@@ -63,7 +66,11 @@ def test_other_writers_checkpoints_load_and_run(spelling, kind, tmp_path, defaul
         assert (isinstance(parameter, FP8Weight), parameter.requires_grad) == ("_proj" in name, "_proj" not in name)
     assert model.dtype == torch.bfloat16 and not any(module.training for module in model.modules())
 
-    logits = model(IDS.to(default_device)).logits
+    able = capabilities(model.device)
+    folds = spelling == "mx" and able.fp8_gemm and not able.mx_gemm
+    warn_once.cache_clear()
+    with pytest.warns(te.SlowPathWarning, match="only Blackwell") if folds else contextlib.nullcontext():
+        logits = model(IDS.to(default_device)).logits
     te.set_recipe(model, recipe)
     assert torch.equal(logits, model(IDS.to(default_device)).logits)
     if spelling != "mx":

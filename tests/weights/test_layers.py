@@ -10,8 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import te_norms as te
-from te_norms.quantization.spec import BLOCK_2D, Spec
+from te_norms.quantization.spec import BLOCK_2D, MX_BLOCK, Spec
 from te_norms.quantization.weight import FP8Weight
+from te_norms.runtime.device import capabilities
 from te_norms.runtime.slow_paths import warn_once
 from te_norms.testing.memory import GuardedMemory
 from tests.conversion.mixtures import experts_of, mixture, routed
@@ -140,6 +141,22 @@ def test_foreign_scales_are_followed_in_both_directions(block, recipe, warns, de
     exact = torch.cat(weights).double()
     assert relative_error(y, x.double() @ exact.T) < (0.04 if warns else 1e-3)
     assert relative_error(torch.autograd.grad(y, x, dy)[0], dy.double() @ exact) < 0.04
+
+
+def test_mx_weights_are_folded_on_hopper_with_a_warning(kernel_device):
+    from tests.support.simulated_gpu import simulated_hopper
+
+    if kernel_device.type == "cuda" and not capabilities(kernel_device).block_gemm:
+        pytest.skip("needs Hopper")
+    values, x = torch.randn(128, 256, device=kernel_device), torch.randn(9, 256, device=kernel_device).sign()
+    weight = FP8Weight.cast(values, Spec(torch.float8_e4m3fn, MX_BLOCK, "ceil"))
+    layer = with_weights(te.Linear(256, 128, bias=False, device=kernel_device), weight)
+    te.set_recipe(layer, "mxfp8")
+    warn_once.cache_clear()
+    hopper = simulated_hopper() if kernel_device.type == "cpu" else contextlib.nullcontext()
+    with hopper, pytest.warns(te.SlowPathWarning, match="only Blackwell's GEMMs read MXFP8 scales"):
+        y = layer(x)
+    assert relative_error(y, x.double() @ weight.double().T) < 1e-3
 
 
 def test_a_weight_that_is_partly_in_fp8_is_decoded():
