@@ -96,7 +96,9 @@ def run_block(
     `described` has the layouts that the checks read. They are used again unless `inputs` has been replaced since.
     """
     training, flat, device = torch.is_grad_enabled(), inputs.flat(), inputs.x.device
-    gradient_dtypes = tuple([t.dtype if training and t is not None and t.requires_grad else None for t in flat])
+    gradient_dtypes: tuple[torch.dtype | None, ...] = (None,) * len(flat)
+    if training:
+        gradient_dtypes = tuple([t.dtype if t is not None and t.requires_grad else None for t in flat])
     deliveries = None
     if accumulations is not None or deferred is not None:
         gradient_dtypes = with_main_grad_dtypes(gradient_dtypes, call.kinds, accumulations)

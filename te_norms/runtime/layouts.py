@@ -45,15 +45,15 @@ class Described(NamedTuple):
 def _outline(nest: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
     outline: list[Any] = [type(nest)]
     for item in nest:
-        if type(item) in _PLAIN_TYPES:
+        if item is None:  # most are
+            pass
+        elif type(item) in _PLAIN_TYPES:
             tensors.append(item)
             if not (address := item.data_ptr()) or item.is_neg() or is_zero_tensor(item):
                 raise RuntimeError("its values are not at its address")
             item = Tensor, item.shape, item.stride(), item.dtype, item.device, address & 15
-        elif item is None:
-            pass
         elif isinstance(item, tuple):
-            item = _outline(item, tensors)
+            item = _outline(item, tensors) if item else (type(item),)
         elif not isinstance(item, (int, torch.dtype)):
             raise RuntimeError("not a plain tensor")  # `describe` catches this, as it does a sparse tensor's error
         outline.append(item)
