@@ -6,7 +6,7 @@ from typing import Any
 TILES: dict[str, dict[str, tuple[Any, ...]]] = {
     "activation": {"rows": (32, 128, 4)},
     "activation_backward": {
-        "both": (32, 64, 4, 0, 72),
+        "both": (32, 64, 2, 0, 128),
         "both_128": (128, 128, 4, 32, 96),
         "both_lines": (32, 64, 2, 0, 128),
         "measure": (16, 128, 4),
