@@ -102,6 +102,8 @@ def run_experts(device: str) -> None:
         with te.autocast(recipe=recipe):
             results = experts(x, index, weights), layer(x, [131, 0, 1, 88])
         torch.autograd.backward(results, [result.detach() for result in results])
+    with te.autocast(recipe="current"):  # whole segments, so that the GEMMs write peaks
+        te.Experts(4, WIDTH, 128, params_dtype=x.dtype, device=device)(x, index, weights).backward(x.detach())
     rows, places = te.moe_permute(x, index.int(), -1, map_type="index")
     te.moe_unpermute(rows, places, weights, map_type="index").backward(x.detach())
 

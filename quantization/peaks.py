@@ -25,6 +25,11 @@ def peaks_shape(rows: int, cols: int) -> tuple[int, int]:
     return cols // SEGMENT, round_up(rows, 16)
 
 
+def peaks_of(matrix: Tensor) -> Tensor:
+    """The PyTorch twin of what the GEMM writes, without the padding."""
+    return matrix.unflatten(1, (-1, SEGMENT)).abs().amax(2).T
+
+
 def _nans(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full(shape, torch.nan, dtype=dtype, device=device)
 

@@ -145,8 +145,12 @@ def stack_sink(
     return StackSink(sink, 1 if slot.scale is not None and slot.scale.shape[0] > 1 else 0)
 
 
-def slab_sink(plan: TilePlan, result: int, out: Outputs, cols: int, slot: Slot, groups: Groups) -> StackSink:
-    return stack_sink(plan, result, out, cols, slot, groups.bounds.shape[0], groups.slabs.shape[0], groups.slabs.device)
+def slab_sink(
+    plan: TilePlan, result: int, out: Outputs, cols: int, slot: Slot, groups: Groups, measured: Tensor | None = None
+) -> StackSink:
+    counts = groups.bounds.shape[0], groups.slabs.shape[0]
+    stack = stack_sink(plan, result, out, cols, slot, *counts, groups.slabs.device)
+    return stack if measured is None else stack._replace(sink=stack.sink._replace(measured=measured))
 
 
 def run_on_slabs(

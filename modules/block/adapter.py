@@ -14,6 +14,7 @@ from te_norms.adapters.dispatch import adapter_backward, adapter_forward, add_dr
 from te_norms.adapters.types import LowRank, Pair, Placement, Wanted, slots
 from te_norms.gemm.grouped_plain import matmul_by_depth, matmul_by_rows
 from te_norms.quantization.groups import Groups
+from te_norms.quantization.peaks import WithPeaks
 from te_norms.runtime.checks import check_companion
 from te_norms.runtime.shapes import RANK_PADDING, row_count
 from te_norms.runtime.steps import from_torch, launched_together
@@ -87,10 +88,11 @@ def backward_term(
     return adapter_backward(plan.places, for_input and saved.seed is None, dy, *zip(*saved.pairs, strict=True))
 
 
-def plus_by_group(product: Tensor, groups: Groups, term: tuple[Tensor, ...]) -> Tensor:
+def plus_by_group(product: WithPeaks, groups: Groups, term: tuple[Tensor, ...]) -> WithPeaks:
     if not term:
         return product
-    return from_torch(product.shape, product.dtype, Tensor.add_, product, _by_group(groups, term[0], term[1], True))
+    values, added = product.values, _by_group(groups, term[0], term[1], True)
+    return WithPeaks(from_torch(values.shape, values.dtype, Tensor.add_, values, added))
 
 
 def plus_dropped(plan: AdapterPlan, saved: SavedAdapters, dx: Tensor, dinner: Tensor) -> Tensor:

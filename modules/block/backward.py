@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from te_norms.activations.dispatch import activation_backward, grouped_activation_backward
-from te_norms.activations.searched import searched_backward
+from te_norms.activations.searched import searched_backward, searched_grouped_backward
 from te_norms.activations.types import NO_REBUILD
 from te_norms.gemm.stage import decoded
 from te_norms.modules.block.forward import activate, by_token
@@ -63,16 +63,18 @@ def _through_activation(
             plan, rebuild, rows, WithPeaks(_hidden(plan, saved, rows)), saved.factors, Slot(scale)
         )
     tensors = dy.dense, _hidden(plan, saved, rows)
-    if dy_peaks is not None:
-        with_peaks = WithPeaks(tensors[0], dy_peaks), WithPeaks(tensors[1], saved.hidden_peaks)
-        gradient, rebuilt = searched_backward(act, *requests, *with_peaks, scale)
-        return (gradient, None), rebuilt
+    with_peaks = WithPeaks(tensors[0], dy_peaks), WithPeaks(tensors[1], saved.hidden_peaks)
     if rows.groups is None:
-        gradient, rebuilt = activation_backward(act, *requests, *tensors, None, None, scale, *slot)
+        if dy_peaks is None:
+            gradient, rebuilt = activation_backward(act, *requests, *tensors, None, None, scale, *slot)
+        else:
+            gradient, rebuilt = searched_backward(act, *requests, *with_peaks, scale)
         return (gradient, None), rebuilt
-    grads = grouped_activation_backward(
-        act, *requests, plan.factor_gradient, rows.groups, *tensors, saved.factors, scale, *slot
-    )
+    options = act, *requests, plan.factor_gradient, rows.groups
+    if dy_peaks is None:
+        grads = grouped_activation_backward(*options, *tensors, saved.factors, scale, *slot)
+    else:
+        grads = searched_grouped_backward(*options, *with_peaks, saved.factors, scale)
     return (grads.input, grads.factors), grads.rebuilt
 
 

@@ -37,7 +37,7 @@ def activate(plan: Plan, request: Request, rows: Rows, hidden: WithPeaks, factor
     act = plan.call.structure.activation
     assert act is not None
     if hidden.peaks is not None:
-        return searched_forward(act, request, hidden)
+        return searched_forward(act, request, hidden, rows.groups, factors)
     if rows.groups is None:
         return activation_forward(act, request, hidden.values, None, None, *slot)
     return grouped_activation_forward(act, request, rows.groups, hidden.values, factors, *slot)
@@ -45,10 +45,11 @@ def activate(plan: Plan, request: Request, rows: Rows, hidden: WithPeaks, factor
 
 def _searches(plan: Plan, first_weight: Tensor) -> bool:
     """Each half of a gated activation's input must be whole segments."""
-    act = plan.call.structure.activation
+    act, grouping = plan.call.structure.activation, plan.call.structure.grouping
     if act is None or not plan.searches[0]:
         return False
-    return bool(first_weight.shape[0] % (SEGMENT * (1 + act.gated)) == 0 and first_weight.shape[1] <= PEAKS_DEPTH)
+    outputs, inputs = first_weight.shape if grouping is None else grouping.sizes(first_weight.shape)
+    return bool(outputs % (SEGMENT * (1 + act.gated)) == 0 and (grouping is not None or inputs <= PEAKS_DEPTH))
 
 
 def by_token(rows: Rows, values: Tensor) -> Tensor:

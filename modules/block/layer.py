@@ -135,8 +135,8 @@ def _forward_product(
     if plan.grouping is None or rows.groups is None:
         return stage.forward_product(plan.gemms, x, weight, bias, rows.size, *shape, factors=factors, peaks=peaks)
     sizes = rows.size, *plan.grouping.sizes(shape)
-    out = grouped_stage.forward_product(plan.gemms, plan.grouping, rows.groups, x, weight, bias, *sizes)
-    return WithPeaks(adapter.plus_by_group(out, rows.groups, factors))
+    out = grouped_stage.forward_product(plan.gemms, plan.grouping, rows.groups, x, weight, bias, *sizes, peaks=peaks)
+    return adapter.plus_by_group(out, rows.groups, factors)
 
 
 def _input_product(
@@ -145,8 +145,8 @@ def _input_product(
     if plan.grouping is None or rows.groups is None:
         return stage.input_gradient(plan.gemms, gradient, weight, rows.size, *shape, factors=factors, peaks=peaks)
     sizes = rows.size, *plan.grouping.sizes(shape)
-    dx = grouped_stage.input_gradient(plan.gemms, plan.grouping, rows.groups, gradient, weight, *sizes)
-    return WithPeaks(adapter.plus_by_group(dx, rows.groups, factors))
+    dx = grouped_stage.input_gradient(plan.gemms, plan.grouping, rows.groups, gradient, weight, *sizes, peaks=peaks)
+    return adapter.plus_by_group(dx, rows.groups, factors)
 
 
 def _weight_product(plan: LayerPlan, rows: Rows, shape: Any, gradient: Matrix, x: Matrix) -> Tensor:

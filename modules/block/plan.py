@@ -92,7 +92,8 @@ def _can_search(call: Call, device: Capabilities, product: Product | None, reque
         return False
     finds_peaks = device.kernels and device.block_gemm and product.route == "tensor" and call.dtype.itemsize == 2
     is_measured = request.spec.block == TENSOR and not scheme.delayed and (request.rowwise or request.columnwise)
-    return finds_peaks and is_measured and can_be_searched(act) and call.structure.grouping is None
+    changes_later = call.structure.grouping is not None and any(kind.places for kind in call.kinds)  # experts' adapters
+    return finds_peaks and is_measured and can_be_searched(act) and not changes_later
 
 
 @functools.lru_cache(maxsize=4096)

@@ -91,7 +91,7 @@ def grouped_activation_backward_kernel(
             backward_tile(part.program, operands, FORMAT, SIDE_FORMAT, TILE, ACT, STRADDLE)
 
 
-def _factors(groups: Groups, weights: Tensor | None, partial_sums: Tensor | None = None) -> Factors:
+def factors_of(groups: Groups, weights: Tensor | None, partial_sums: Tensor | None = None) -> Factors:
     return Factors(groups.slots, packed(weights), partial_sums, None if weights is None else weights.numel())
 
 
@@ -104,11 +104,14 @@ def forward(
     out: Outputs,
     scale: Tensor | None,
     amax: Tensor | None,
+    measured: Tensor | None = None,
 ) -> None:
+    """`measured` has each group's amax, if those are known."""
     cols, result = x.shape[1] // (1 + act.gated), (request, scale is not None, amax is not None)
-    plan = forward_plan(grouped_activation_kernel, act, int(cols), capabilities(x.device), result, grouped=True)
-    stack = slab_sink(plan, 0, out, cols, Slot(scale, amax), groups)
-    arguments = *strided_rows(x), slab_table(plan, groups), _factors(groups, factors), cols, stack
+    kind = {"grouped": True, "measured": measured is not None}
+    plan = forward_plan(grouped_activation_kernel, act, int(cols), capabilities(x.device), result, **kind)
+    stack = slab_sink(plan, 0, out, cols, Slot(scale, amax), groups, measured)
+    arguments = *strided_rows(x), slab_table(plan, groups), factors_of(groups, factors), cols, stack
     run_on_slabs(plan, groups, cols, arguments, stack.sink, out)
 
 
@@ -128,18 +131,20 @@ def backward(
     rebuild_scale: Tensor | None,
     scale: Tensor | None,
     amax: Tensor | None,
+    measured: Tensor | None = None,
 ) -> Tensor | None:
     """Returns the gradient of `factors`, if it is asked for."""
     device, cols = x.device, int(dy.shape[1])
     results = (requests[0], scale is not None, amax is not None), (requests[1], rebuild_scale is not None, False)
+    kind = {"grouped": True, "measured": measured is not None}
     plan, straddle = backward_plan(
-        grouped_activation_backward_kernel, act, cols, capabilities(device), *results, grouped=True
+        grouped_activation_backward_kernel, act, cols, capabilities(device), *results, **kind
     )
-    stack = slab_sink(plan, 0, grads.input, x.shape[1], Slot(scale, amax), groups)
+    stack = slab_sink(plan, 0, grads.input, x.shape[1], Slot(scale, amax), groups, measured)
     side = slab_sink(plan, 1, grads.rebuilt, cols, Slot(rebuild_scale), groups)
     # Zeros, since no row writes those of a skipped choice.
     sums = zeros(ceil_div(cols, plan.passes[-1].grid.cols) * factors.numel(), device) if for_factors else None
-    inputs = *strided_rows(x), *strided_rows(dy), slab_table(plan, groups), _factors(groups, factors, sums)
+    inputs = *strided_rows(x), *strided_rows(dy), slab_table(plan, groups), factors_of(groups, factors, sums)
     run_on_slabs(plan, groups, 2 * cols if straddle else cols, (*inputs, cols, stack, side), stack.sink, grads.input)
     return (
         None if sums is None else from_torch(factors.shape, factors.dtype, _summed, sums, factors.shape, factors.dtype)

@@ -77,10 +77,10 @@ def evaluate(source: tl.tuple, lanes: tl.tuple, rows: tl.tensor, cols: tl.tensor
 
 
 @triton.jit
-def _row_factors(factors: tl.tuple, shift: tl.tuple, row: tl.tensor, rows: tl.tensor) -> tl.tuple:
+def row_factors(factors: tl.tuple, first_row: tl.tensor, row: tl.tensor, mask: tl.tensor) -> tl.tuple:
     """Each row's slot, and the factor in that."""
-    slot = tl.load(factors.slots + shift.row + row, row < rows, other=0)
-    return slot, tl.load(factors.weights + slot, row < rows, other=0.0).to(tl.float32)[:, None]
+    slot = tl.load(factors.slots + first_row + row, mask, other=0)
+    return slot, tl.load(factors.weights + slot, mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -92,7 +92,7 @@ def forward_tile(
         lanes = tile_lanes(tile_corner(program, cols, TILE), FORMAT, TILE)
         y, _, _ = evaluate(source, lanes, rows, cols, ACT)
         if shift is not None and factors.weights is not None:
-            y *= _row_factors(factors, shift, lanes[2], rows)[1]
+            y *= row_factors(factors, shift.row, lanes[2], lanes[2] < rows)[1][:, None]
         store_tiles((y,), lanes[0], lanes[1], padded(cols, FORMAT.pad), rows, cols, sink, FORMAT, shift)
 
 
@@ -132,11 +132,11 @@ def _backward_tile(
         y = tl.where(first_half, y, 0.0)
     grad = load_tile(dy, dy_stride, row, source_col, mask)
     if shift is not None and factors.weights is not None:
-        slot, factor = _row_factors(factors, shift, row, rows)
+        slot, factor = row_factors(factors, shift.row, row, row < rows)
         if SUMS_ROWS and factors.partial_sums is not None:
             sums = factors.partial_sums + (first_col // TILE.cols).to(tl.int64) * factors.size + slot
             tl.store(sums, tl.sum(grad * y, 1), (row < rows) & (first_col < cols))
-        grad, y = grad * factor, y * factor
+        grad, y = grad * factor[:, None], y * factor[:, None]
     if STRADDLE:
         dx = tl.where(mask, grad * tl.where(first_half, by_a, by_b), 0.0)
         store_tiles((dx,), first_row, first_col, padded(2 * cols, FORMAT.pad), rows, 2 * cols, sink, FORMAT, shift)
@@ -244,7 +244,8 @@ def backward_plan(
     request = results[0][0]
     seam = max(request.pad, request.spec.block[1] if request.spec else 1)
     straddle = act.gated and not act.interleaved and width % seam != 0
-    family = _family(act, grouped) + "_backward"
+    # A tile's shape orders the sums over it, which must not depend on who measured.
+    family = "phased_" * (grouped and measured) + _family(act, grouped) + "_backward"
     return TilePlan.of(kernel, family, (act, straddle), device, *results, stacked=grouped, measured=measured), straddle
 
 

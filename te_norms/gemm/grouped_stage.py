@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from te_norms.gemm.flops import count_product
-from te_norms.gemm.grouped import fp8_matmul_by_depth, fp8_matmul_by_rows
+from te_norms.gemm.grouped import fp8_matmul_by_depth, fp8_matmul_by_rows, fp8_matmul_by_rows_with_peaks
 from te_norms.gemm.grouped_plain import matmul_by_depth, matmul_by_rows
+from te_norms.gemm.routes import Product
 from te_norms.gemm.stage import LinearPlan
 from te_norms.quantization.cast import cast_groups, cast_stack
 from te_norms.quantization.groups import SLAB, Groups
 from te_norms.quantization.outputs import Matrix, Outputs, Request
+from te_norms.quantization.peaks import WithPeaks
 from te_norms.quantization.slots import Slot
 from te_norms.quantization.spec import TENSOR
 
@@ -60,26 +62,46 @@ def prepare(request: Request, groups: Groups, tensor: Tensor, slot: Slot) -> Out
     return Outputs(tensor.to(request.dtype), column_sums=sums)
 
 
+def _fp8_product(
+    product: Product, groups: Groups, a: Outputs, b: Matrix, bias: Any, peaks: bool, rows: int, cols: int
+) -> WithPeaks:
+    if peaks:
+        return fp8_matmul_by_rows_with_peaks(product, groups, Matrix(a.data, a.scale_inv), b, bias, rows, cols)
+    return WithPeaks(fp8_matmul_by_rows(product, groups, a.data, a.scale_inv, *b, bias, rows, cols))
+
+
 def forward_product(
-    plan: LinearPlan, grouping: Grouping, groups: Groups, x: Outputs, weight: Outputs, bias: Tensor | None, *sizes: int
-) -> Tensor:
+    plan: LinearPlan,
+    grouping: Grouping,
+    groups: Groups,
+    x: Outputs,
+    weight: Outputs,
+    bias: Tensor | None,
+    *sizes: int,
+    peaks: bool = False,
+) -> WithPeaks:
     """Each of the three products takes the rows of all groups, and one expert's outputs and inputs."""
     rows, outputs, inputs = sizes
     count_product(rows, outputs, inputs)
     if plan.fprop is None:
-        return matmul_by_rows(not grouping.transposed, groups, x.dense, weight.dense, bias, rows, outputs)
-    operands = x.data, x.scale_inv, weight.data, weight.scale_inv
-    return fp8_matmul_by_rows(plan.fprop, groups, *operands, bias, rows, outputs)
+        return WithPeaks(matmul_by_rows(not grouping.transposed, groups, x.dense, weight.dense, bias, rows, outputs))
+    return _fp8_product(plan.fprop, groups, x, Matrix(weight.data, weight.scale_inv), bias, peaks, rows, outputs)
 
 
 def input_gradient(
-    plan: LinearPlan, grouping: Grouping, groups: Groups, gradient: Outputs, weight: Matrix, *sizes: int
-) -> Tensor:
+    plan: LinearPlan,
+    grouping: Grouping,
+    groups: Groups,
+    gradient: Outputs,
+    weight: Matrix,
+    *sizes: int,
+    peaks: bool = False,
+) -> WithPeaks:
     rows, outputs, inputs = sizes
     count_product(rows, inputs, outputs)
     if plan.dgrad is None:
-        return matmul_by_rows(grouping.transposed, groups, gradient.dense, weight.data, None, rows, inputs)
-    return fp8_matmul_by_rows(plan.dgrad, groups, gradient.data, gradient.scale_inv, *weight, None, rows, inputs)
+        return WithPeaks(matmul_by_rows(grouping.transposed, groups, gradient.dense, weight.data, None, rows, inputs))
+    return _fp8_product(plan.dgrad, groups, gradient, weight, None, peaks, rows, inputs)
 
 
 def weight_gradient(

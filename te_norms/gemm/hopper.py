@@ -9,7 +9,7 @@ import torch
 from te_norms.gemm import cublas
 from te_norms.gemm.problem import GroupedProblem, Problem, Variant
 from te_norms.quantization.groups import SLAB, TILE_ROWS, most_units
-from te_norms.quantization.peaks import peaks_shape
+from te_norms.quantization.peaks import peaks_of, peaks_shape
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, ROW, TENSOR
 from te_norms.runtime import driver
 from te_norms.runtime.building import built
@@ -213,7 +213,7 @@ def disagreement(variant: Variant, kernel: driver.Function, device: torch.device
         peaks = out.new_zeros(peaks_shape(rows, cols))
         ours_only = (scratch, left, right, peaks) if results else ()
         gemm.launch(current_stream(device), *[t.data_ptr() for t in (*operands, out, scratch, scratch, *ours_only)])
-        if ours_only and variant.peaks and not torch.equal(peaks.T, out.view(rows, -1, COLS).abs().amax(2)):
+        if ours_only and variant.peaks and not torch.equal(peaks, peaks_of(out)):
             return "its peaks differ from those of its result"
         results.append(out.float())
     # The two may add the bias, and the low-rank term, before or after rounding.

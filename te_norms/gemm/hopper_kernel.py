@@ -76,7 +76,8 @@ def _multiply_tile(
         upper = store_half(epilogue, upper, bias, tile, MODE, ROW)
     lower = store_half(epilogue, lower, bias, tile, MODE, ROW + HALF)
     if MODE.peaks:  # last, as the fence before a copy would wait for these stores
-        peaks = epilogue.peaks + (tile.col // COLS).to(gl.int64) * schedule.rows + tile.row + ROW
+        rows = schedule.rows if MODE.grouping == "none" else gl.cdiv(epilogue.out.shape[0] - 1, 16) * 16
+        peaks = epilogue.peaks + (tile.col // COLS).to(gl.int64) * rows + tile.row + ROW
         store_peaks(peaks, upper, tile.height - ROW)
         store_peaks(peaks + HALF, lower, tile.height - ROW - HALF)
     return at

@@ -9,17 +9,30 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import te_norms as te
-from te_norms.activations.dispatch import activation_backward, activation_forward
-from te_norms.activations.searched import can_be_searched, searched_backward, searched_forward
+from te_norms.activations.dispatch import (
+    activation_backward,
+    activation_forward,
+    grouped_activation_backward,
+    grouped_activation_forward,
+)
+from te_norms.activations.searched import (
+    can_be_searched,
+    searched_backward,
+    searched_forward,
+    searched_grouped_backward,
+)
 from te_norms.activations.types import ACTIVATIONS, NO_REBUILD
+from te_norms.gemm.grouped import fp8_matmul_by_rows, fp8_matmul_by_rows_with_peaks
 from te_norms.gemm.matmul import Operand, fp8_matmul_parts, fp8_matmul_with_peaks
 from te_norms.gemm.routes import Product
 from te_norms.modules.block import forward
-from te_norms.quantization.cast import cast
+from te_norms.quantization.cast import cast, cast_groups, cast_stack
 from te_norms.quantization.formats import E4M3, E5M2
-from te_norms.quantization.outputs import Request
-from te_norms.quantization.peaks import SEGMENT, WithPeaks, peaks_shape, unknown_peaks
+from te_norms.quantization.groups import SLAB, spans, tables_for
+from te_norms.quantization.outputs import Matrix, Request
+from te_norms.quantization.peaks import SEGMENT, WithPeaks, peaks_of, peaks_shape, unknown_peaks
 from te_norms.quantization.spec import Spec
+from te_norms.routing.sorting import groups_from_choices
 from te_norms.runtime.device import capabilities
 from te_norms.runtime.launch import Launch
 from te_norms.runtime.replay import forget_recordings, without_replays
@@ -33,7 +46,7 @@ SEARCHABLE = [name for name, act in ACTIVATIONS.items() if can_be_searched(act)]
 def with_peaks(matrix):
     """The padding, which no search may read, is as large as can be."""
     peaks = matrix.new_full(peaks_shape(*matrix.shape), torch.inf)
-    peaks[:, : len(matrix)] = matrix.view(len(matrix), -1, SEGMENT).abs().amax(2).T
+    peaks[:, : len(matrix)] = peaks_of(matrix)
     return WithPeaks(matrix, peaks)
 
 
@@ -80,6 +93,52 @@ def test_a_search_changes_no_bit_whatever_the_values(name, dtype):
                 changed = [x.clone(), dy.clone()]
                 changed[which][-1, col] = torch.tensor(value).to(dtype)
                 check_search(act, *map(with_peaks, changed))
+
+
+def check_grouped_search(act, groups, x, dy, factors):
+    request = request_for(x.values.dtype)._replace(pad=SLAB)
+    options = act, request, NO_REBUILD, factors is not None, groups
+    with GuardedMemory():
+        y = searched_forward(act, request, x, groups, factors)
+        grads = searched_grouped_backward(*options, dy, x, factors, None)
+    measured_y = grouped_activation_forward(act, request, groups, x.values, factors, None, None)
+    measured = grouped_activation_backward(*options, dy.values, x.values, factors, None, None, None)
+    for ours, expected in ((y, measured_y), (grads.input, measured.input)):
+        for span in spans(groups):
+            assert ours.scale_inv[span.group] == expected.scale_inv[span.group]
+            assert torch.equal(ours.data[span.slabs].view(torch.uint8), expected.data[span.slabs].view(torch.uint8))
+    if factors is not None:
+        torch.testing.assert_close(grads.factors, measured.factors, rtol=0, atol=0, equal_nan=True)
+
+
+def routed(counts, device):
+    """Two choices for each token, of which two are skipped. The factors have both signs, and most are far from 1."""
+    index = torch.tensor([group for group, count in enumerate(counts) for _ in range(count)] + [len(counts)] * 2)
+    index = index[torch.randperm(len(index))].view(-1, 2).to(device)
+    return groups_from_choices(index, len(counts)), (torch.randn(index.shape) * 4 ** torch.randn(index.shape)).to(
+        device
+    )
+
+
+@pytest.mark.parametrize(("name", "weighted"), [("swiglu", True), ("gelu", False)])
+def test_a_search_finds_each_groups_own_amax(kernel_device, name, weighted):
+    act, (groups, factors) = ACTIVATIONS[name], routed((131, 0, 1, 20), kernel_device)
+    x, dy = drawn(act, factors.numel(), 256, kernel_device)
+    x[131:] /= 8
+    x[-2:], dy[-2:] = torch.nan, torch.nan  # no GEMM writes the rows of skipped choices
+    check_grouped_search(act, groups, with_peaks(x), with_peaks(dy), factors if weighted else None)
+
+
+@pytest.mark.gpu
+def test_a_search_of_groups_changes_no_bit_whatever_the_factors():
+    act, (groups, factors) = ACTIVATIONS["swiglu"], routed((9000, 0, 1, 128, 2049, 0, 300), "cuda")
+    x, dy = drawn(act, factors.numel(), 768, "cuda")
+    for spread in (0.0, 1e-38, 1e-6, 1.0, 1e30):
+        check_grouped_search(act, groups, with_peaks(x), with_peaks(dy), factors * spread)
+    check_grouped_search(act, groups, WithPeaks(x, unknown_peaks(x)), WithPeaks(dy, unknown_peaks(dy)), factors)
+    for value in (torch.nan, torch.inf, -3e38):
+        factors.view(-1)[groups.slots[5]] = value
+        check_grouped_search(act, groups, with_peaks(x), with_peaks(dy), factors)
 
 
 @pytest.mark.parametrize("name", SEARCHABLE)
@@ -139,9 +198,27 @@ def test_a_product_has_its_own_peaks(hopper, heights, rank, dtype):
     torch.testing.assert_close(peaks[:, :rows], with_peaks(expected).peaks[:, :rows], **exactly)
 
 
+@pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.parametrize("counts", [(300, 0, 1, 130), (2100, 60)], ids=str)
+def test_a_product_of_groups_has_its_own_peaks(hopper, counts, fast):
+    rows, request = sum(counts), Request(BF16, spec=Spec(E4M3), rowwise=True, pad=SLAB)
+    groups = tables_for(torch.tensor(counts, device=hopper), rows)
+    x, weights, bias = (
+        torch.randn(shape, device=hopper, dtype=BF16)
+        for shape in ((rows, 128), (len(counts), 256, 128), (len(counts), 256))
+    )
+    casts = cast_groups(request, groups, x, None, None), cast_stack(request, (weights,), len(counts), None)
+    a, b = (Matrix(out.data, out.scale_inv) for out in casts)
+    product = Product(request.spec, request.spec, "tensor", BF16, fast)
+    with GuardedMemory():
+        values, peaks = fp8_matmul_by_rows_with_peaks(product, groups, a, b, bias, rows, 256)
+    assert torch.equal(values, fp8_matmul_by_rows(product, groups, *a, *b, bias, rows, 256))
+    assert torch.equal(peaks[:, :rows], peaks_of(values))
+
+
 @contextlib.contextmanager
 def measuring():
-    with mock.patch.object(forward, "PEAKS_DEPTH", 0):
+    with mock.patch.object(forward, "_searches", lambda *_: False):
         forget_recordings()
         yield
     forget_recordings()
@@ -160,11 +237,31 @@ def searches_in(function):
     return [call.args[0].kernel.fn.__name__ for call in launches.call_args_list].count("amax_search_kernel")
 
 
-def check_block(module, x, searches):
-    assert searches_in(lambda: step(module, module, x)) == searches
+def check_block(module, x, searches, *routing):
+    def run():
+        return step(lambda x: module(x, *routing), module, x)
+
+    assert searches_in(run) == searches
     with measuring():
-        expected = step(module, module, x)
-    assert all(map(torch.equal, step(module, module, x), expected))
+        expected = run()
+    assert all(map(torch.equal, run(), expected))
+
+
+def check_experts(experts, tokens, hidden, device):
+    index, weights = torch.randint(1, 5, (tokens, 2), device=device), torch.rand(tokens, 2, device=device)
+    check_block(experts, torch.randn(tokens, hidden, device=device, dtype=BF16), 2, index, weights)
+
+
+def test_experts_that_search_train_as_those_that_measure(hopper):
+    check_experts(te.Experts(4, 16, 128, params_dtype=BF16, device=hopper), 9, 16, hopper)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"activation": "gelu", "bias": True}], ids=str)
+def test_large_experts_search_and_change_no_bit(hopper, options):
+    experts = te.Experts(4, 4224, 768, params_dtype=BF16, **options)
+    for tokens in (1, 300, 1100, 8195):
+        check_experts(experts, tokens, 4224, hopper)
 
 
 @pytest.mark.parametrize("tokens", [5, 259], ids=["cublas", "own"])

@@ -222,6 +222,7 @@ def test_the_check_for_an_untested_triton_tells_a_right_kernel_from_a_wrong_one(
     if not capabilities(device).block_gemm:
         pytest.skip("needs a Hopper GPU")
     variant = Variant((E4M3, E4M3, BF16), blocks, grouping == "rows", blocks[0] == TENSOR, grouping)
+    variant = variant._replace(peaks=blocks[0] == TENSOR and grouping == "rows")
     kernel = hopper.kernel_for(variant, device)
     assert grouped.disagreement(variant, kernel, device) is None
     assert "differs" in grouped.disagreement(variant._replace(dtypes=(E5M2, E4M3, BF16)), kernel, device)

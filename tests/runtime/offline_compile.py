@@ -22,6 +22,7 @@ from te_norms.gemm import grouped, grouped_plain, hopper
 from te_norms.gemm.problem import Variant
 from te_norms.modules.block.adapter import Adapter
 from te_norms.quantization.cast import cast_stack
+from te_norms.quantization.groups import tables_for
 from te_norms.quantization.outputs import Request
 from te_norms.quantization.peaks import WithPeaks, unknown_peaks
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, ROW, TENSOR
@@ -135,6 +136,8 @@ def run_every_family(recipes, tokens):
     te.activation(x, "gelu_exact", quantizer=te.MXFP8Quantizer(E4M3))
     hidden = WithPeaks(x, unknown_peaks(x))
     search(ACTIVATIONS["gelu"], x.dtype, hidden, hidden, torch.zeros(1))
+    groups = tables_for(torch.tensor([tokens]), tokens)._replace(slots=torch.zeros(tokens, dtype=torch.int32))
+    search(ACTIVATIONS["swiglu"], x.dtype, hidden, None, torch.zeros(1), groups, torch.zeros(tokens, 1))
     te.rms_norm(x, quantizer=te.Float8BlockQuantizer(E4M3, block_scaling_dim=1, columnwise=False))
     te.layer_norm(x[:4, :1].clone(), x[0, :1], x[0, 1:2], casting_mode="none").sum().backward()
     one = te.MXFP8Quantizer(E4M3)(torch.zeros(1, 1))  # nearly all of its padded tile is a constant zero
@@ -154,7 +157,7 @@ def check_hopper_gemm():
         fast = blocks[0] == TENSOR
         dtypes = torch.float8_e5m2, torch.float8_e4m3fn, torch.float32 if blocks[0] == ROW else torch.bfloat16
         variant = Variant(dtypes, blocks, fast, fast, grouping, low_rank=grouping == "none" and blocks[1] == BLOCK_2D)
-        variant = variant._replace(peaks=fast and grouping == "none")
+        variant = variant._replace(peaks=fast)
         compiled = hopper.compile_for(variant)
         code = machine_code(compiled)
         assert "QGMMA" in code and "LDL" not in code, blocks

@@ -11,13 +11,16 @@ from unittest import mock
 
 import torch
 
-from te_norms.gemm import cublas, direct, hopper, matmul
+from te_norms.gemm import cublas, direct, grouped, hopper, matmul
 from te_norms.gemm.problem import Problem
 from te_norms.quantization import reference
-from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, Spec
+from te_norms.quantization.groups import BAND_FIELDS, BOUND_FIELDS, SLAB
+from te_norms.quantization.peaks import peaks_of, peaks_shape
+from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, TENSOR, Spec
 from te_norms.runtime import building, compiler, driver, launch
 from te_norms.runtime.device import assume_capabilities, target_capabilities
 from te_norms.runtime.replay import forget_recordings
+from te_norms.runtime.shapes import ceil_div, round_up
 
 
 def at_address(address, dtype, *shape):
@@ -91,7 +94,35 @@ def _multiply(problem, a, a_scale, b, b_scale, bias, out, factors=(), peaks=0):
     memory = at_address(out, variant.dtypes[2], (rows - 1) * (out_stride or cols) + cols)
     memory.as_strided((rows, cols), (out_stride or cols, 1)).copy_(total)
     if peaks:
-        at_address(peaks, variant.dtypes[2], cols // 128, rows).copy_(total.view(rows, -1, 128).abs().amax(2).T)
+        at_address(peaks, variant.dtypes[2], *peaks_shape(rows, cols)).copy_(peaks_of(total))
+
+
+def _multiply_groups(variant, a, a_scale, b, b_scale, bias, out, peaks, sizes, table):
+    """With whole-tensor scales. `out` has all rows."""
+    assert variant.blocks == (TENSOR, TENSOR)
+    (a_dtype, b_dtype, dtype), (first, cols, last) = variant.dtypes, sizes
+
+    def scale(group):
+        return at_address(a_scale + 4 * group, torch.float32) * at_address(b_scale + 4 * group, torch.float32)
+
+    def slabs(address, dtype, start, count, *shape):
+        return at_address(address + start * math.prod(shape), dtype, count, *shape).float()
+
+    if variant.grouping == "depth":
+        for group, (_, rows, slab) in enumerate(at_address(table, torch.int32, last, BOUND_FIELDS).tolist()):
+            result = out.view(last, first, cols)[group].zero_()
+            if rows:
+                left = slabs(a, a_dtype, slab, ceil_div(rows, SLAB), round_up(first, SLAB), SLAB)
+                right = slabs(b, b_dtype, slab, ceil_div(rows, SLAB), round_up(cols, SLAB), SLAB)
+                result.copy_((left @ right.mT).sum(0)[:first, :cols] * scale(group))
+        return
+    for row, rows, group, slab, _ in at_address(table, torch.int32, first + 1, BAND_FIELDS).tolist():
+        if rows:
+            left = slabs(a, a_dtype, slab, ceil_div(rows, SLAB), SLAB, last).flatten(0, 1)[:rows]
+            total = left @ slabs(b, b_dtype, group, 1, round_up(cols, SLAB), last)[0, :cols].T * scale(group)
+            out[row : row + rows] = total + (at_address(bias, dtype, group + 1, cols)[group] if bias else 0)
+    if peaks:
+        at_address(peaks, dtype, *peaks_shape(*out.shape))[:, : len(out)] = peaks_of(out)
 
 
 @contextlib.contextmanager
@@ -113,9 +144,17 @@ def simulated_hopper():
                 at_address(values[index - 1], variant.dtypes[2], *values[index + 1 : index + 3])
                 for index in (maps[-2:] if variant.low_rank else ())
             ]
-            a_scale, b_scale, bias, peaks, counter, *sizes, _table = values[-9:]
+            a_scale, b_scale, bias, peaks, counter, *sizes, table = values[-9:]
             assert not counter or at_address(counter, torch.int32).add_(1).item() == 1
-            _multiply(Problem(*sizes, variant, values[maps[2] + 3]), a, a_scale, b, b_scale, bias, out, factors, peaks)
+            operands = a, a_scale, b, b_scale, bias
+            if variant.grouping == "none":
+                _multiply(Problem(*sizes, variant, values[maps[2] + 3]), *operands, out, factors, peaks)
+            else:
+                windows, height, cols = values[maps[2] + 1 : maps[2] + 4]
+                result = at_address(
+                    out + height * cols * variant.dtypes[2].itemsize, variant.dtypes[2], windows - 1, cols
+                )
+                _multiply_groups(variant, *operands, result, peaks, sizes, table)
 
         return simulated.load("hopper_gemm_kernel", hopper.parameter_codes(variant), run)
 
@@ -145,7 +184,7 @@ def simulated_hopper():
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))
         stack.enter_context(assume_capabilities(target_capabilities("sm_90", 1)))
-        for forget in (forget_recordings, direct.gemm_for.cache_clear):
+        for forget in (forget_recordings, direct.gemm_for.cache_clear, grouped._gemm_for.cache_clear):
             forget()
             stack.callback(forget)
         yield simulated

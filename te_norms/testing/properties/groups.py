@@ -212,8 +212,8 @@ def grouped_products_equal_a_loop(
     dy = grouped_stage.prepare(plan.gradient, groups, drawn(rows, outputs), Slot())
     weight = cast_weights(grouping, plan.weight, (drawn(3, *(sizes[::-1] if transposed else sizes)),), None)
     added, layer = drawn(3, outputs) if bias else None, (plan, grouping, groups)
-    y = grouped_stage.forward_product(*layer, x, weight, added, rows, *sizes)
-    dx = grouped_stage.input_gradient(*layer, dy, weight.for_backward(), rows, *sizes)
+    y = grouped_stage.forward_product(*layer, x, weight, added, rows, *sizes).values
+    dx = grouped_stage.input_gradient(*layer, dy, weight.for_backward(), rows, *sizes).values
     dweight = grouped_stage.weight_gradient(*layer, dy.for_backward(), x.for_backward(), rows, *sizes)
 
     assert not dweight[groups.bounds[:, 1] == 0].any(), "an empty group has a gradient"
