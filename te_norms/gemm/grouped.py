@@ -108,7 +108,13 @@ def disagreement(variant: Variant, kernel: Function, device: torch.device) -> st
 
 
 def _multiply(
-    product: Product, groups: Groups, a: Matrix, b: Matrix, bias: Any, shape: tuple[int, ...], peaks: bool = False
+    product: Product,
+    groups: Groups,
+    a: Matrix,
+    b: Matrix,
+    bias: Tensor | None,
+    shape: tuple[int, ...],
+    peaks: bool = False,
 ) -> WithPeaks:
     device, blocks = a.data.device, (product.a.block, product.b.block)
     if not holds_data(a.data):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -63,7 +63,7 @@ def prepare(request: Request, groups: Groups, tensor: Tensor, slot: Slot) -> Out
 
 
 def _fp8_product(
-    product: Product, groups: Groups, a: Outputs, b: Matrix, bias: Any, peaks: bool, rows: int, cols: int
+    product: Product, groups: Groups, a: Outputs, b: Matrix, bias: Tensor | None, peaks: bool, rows: int, cols: int
 ) -> WithPeaks:
     if peaks:
         return fp8_matmul_by_rows_with_peaks(product, groups, Matrix(a.data, a.scale_inv), b, bias, rows, cols)
