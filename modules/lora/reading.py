@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from te_norms.adapters.types import Pair, Placement
 from te_norms.modules.block.adapter import Adapter
 from te_norms.runtime.checks import FLOAT_DTYPES
-from te_norms.runtime.internals import is_unobserved
+from te_norms.runtime.internals import FakeTensor, is_unobserved
 from te_norms.runtime.notices import warn_of_slow_path
 
 _TABLES = ("lora_A", "lora_B", "lora_dropout")
+_PLAIN_TYPES = (Tensor, nn.Parameter, FakeTensor)  # torch.export traces with the last
 
 
 def _weight_of(factor: Any) -> Tensor | None:
@@ -19,7 +20,7 @@ def _weight_of(factor: Any) -> Tensor | None:
     if type(factor) is not nn.Linear or not is_unobserved(factor) or factor._parameters.get("bias") is not None:
         return None
     weight = factor._parameters.get("weight")
-    return weight if type(weight) in (Tensor, nn.Parameter) and weight.dtype in FLOAT_DTYPES else None  # type: ignore[union-attr]
+    return weight if type(weight) in _PLAIN_TYPES and weight.dtype in FLOAT_DTYPES else None  # type: ignore[union-attr]
 
 
 def _dropout_rate(dropout: Any) -> float | None:
@@ -44,7 +45,7 @@ def active_adapters(wrapper: Any, outputs: int, dtype: torch.dtype, first_row: i
         if name in downs:
             down, up, rate = _weight_of(downs[name]), _weight_of(ups[name]), _dropout_rate(dropouts[name])
             if down is None or up is None or rate is None or name in wrapper.lora_variant or up.shape[0] != outputs:
-                warn_of_slow_path("an adapter that has a bias, hooks or a variant such as DoRA is not fused")
+                warn_of_slow_path("an adapter with a bias, hooks, unusual weights or a variant like DoRA is not fused")
                 return None
             if dtype == torch.float16 and down.dtype != dtype and not torch.is_autocast_enabled(down.device.type):
                 warn_of_slow_path("in fp16 without torch.autocast, an fp32 adapter is not fused, as it could underflow")

@@ -190,6 +190,15 @@ def test_a_compiled_lone_layer(default_device):
     assert not torch.autograd.grad(layer(x[:0]).sum(), inputs[1])[0].any()
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_layer_keeps_its_adapter_fused(strict):
+    layer, x = lone_layer("cpu", BF16, (64, 48), "current"), torch.randn(5, 64, dtype=BF16)
+    warn_once.cache_clear()
+    program = torch.export.export(layer, (x,), strict=strict)
+    assert torch.ops.aten.linear.default not in {node.target for node in program.graph.nodes}
+    assert_same(program.module()(x.cos()), layer(x.cos()))
+
+
 def test_under_autocast_fp32_adapters_get_fp32_gradients(default_device):
     model = stored(tiny("llama", default_device), None)
     with torch.autocast(default_device.type, BF16):
