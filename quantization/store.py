@@ -50,6 +50,11 @@ def _raise_amax(pointers: tl.tensor, bits: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
+def _record_amax(tiles: tl.tuple, sink: tl.tuple, FORMAT: tl.constexpr) -> None:
+    _raise_amax(sink.amax, tl.maximum(largest_magnitude(tiles, None), FORMAT.least_amax_bits), None)
+
+
+@triton.jit
 def _rounded_amax(tiles: tl.tuple, AXIS: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
     """Rounding keeps the order, so a pass that casts nothing need only round its amaxes."""
     return magnitude_bits(round_to(as_float(largest_magnitude(tiles, AXIS)), FORMAT.dtype))
@@ -229,8 +234,8 @@ def store_tiles(
     rounded = ()
     for i in tl.static_range(len(tiles)):
         rounded += (round_to(tiles[i], FORMAT.dtype),)
-    if FORMAT.record:  # first, or every value would keep its register until the end
-        _raise_amax(sink.amax, tl.maximum(largest_magnitude(rounded, None), FORMAT.least_amax_bits), None)
+    if FORMAT.record and not FORMAT.whole_rows:  # first, or every value would keep its register until the end
+        _record_amax(rounded, sink, FORMAT)
 
     if FORMAT.phased and sink.progress is not None:  # as late as can be, with the tile's loads under way
         while _add_to_progress(sink, shift, 0, "acquire") < shift.awaited:
@@ -267,6 +272,8 @@ def store_tiles(
         elif FORMAT.block_rows == 1 and FORMAT.columnwise:
             _raise_amax(sink.measured_t + col, _rounded_amax((tiles[i],), 0, FORMAT), owned)
 
+    if FORMAT.record and FORMAT.whole_rows:  # last, or a norm's stores would wait for a second reduction
+        _record_amax(rounded, sink, FORMAT)
     if FORMAT.measure and FORMAT.block_rows == 0:
         _raise_amax(sink.measured, _rounded_amax(tiles, None, FORMAT), None)
     elif FORMAT.measure and FORMAT.rowwise:
