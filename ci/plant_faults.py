@@ -28,9 +28,9 @@ class Fault(NamedTuple):
 FAULTS = (
     Fault(
         "a routing weight missing from the experts' backward",
-        "te_norms/activations/kernels.py",
-        "grad, y = grad * factor, y * factor",
-        "grad, y = grad * factor, y",
+        "te_norms/activations/backward_tiles.py",
+        "grad, y = grad * factor[:, None], y * factor[:, None]",
+        "grad, y = grad * factor[:, None], y",
         "kernels and (grouped_activation or experts_equal)",
     ),
     Fault(

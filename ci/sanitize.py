@@ -24,16 +24,19 @@ from te_norms.activations.types import ACTIVATIONS  # noqa: E402
 from te_norms.adapters.types import Pair, Placement  # noqa: E402
 from te_norms.gemm import direct, hopper  # noqa: E402
 from te_norms.gemm.availability import current_capabilities  # noqa: E402
+from te_norms.gemm.through_activation import gradient_through_activation  # noqa: E402
 from te_norms.modules.block.adapter import Adapter  # noqa: E402
 from te_norms.norms.dispatch import norm_forward, norm_rebuild  # noqa: E402
 from te_norms.norms.types import NormOptions  # noqa: E402
 from te_norms.quantization.cast import cast, cast_joined  # noqa: E402
 from te_norms.quantization.peaks import WithPeaks, unknown_peaks  # noqa: E402
+from te_norms.quantization.slots import Slot  # noqa: E402
 from te_norms.rope.dispatch import heads_backward, heads_forward  # noqa: E402
 from te_norms.rope.types import Heads  # noqa: E402
 from te_norms.runtime.launch import Launch  # noqa: E402
 from te_norms.runtime.steps import launched_together  # noqa: E402
 from te_norms.testing.properties.stages import linear_plan  # noqa: E402
+from tests.block.test_gemm_ending import chain_for, drawn  # noqa: E402
 from tests.gemm.test_matmul import E4M3, QUANTIZERS  # noqa: E402
 
 ROWS, WIDTH, REREAD, WIDE = 133, 200, 9001, 16403
@@ -142,6 +145,10 @@ def run_hopper_gemms() -> None:
             te.scaled_matmul(a, b, bias=randn(200, device="cuda"), fast_accumulation=fast)
     with te.autocast(recipe="current"), torch.no_grad():  # the first GEMM writes peaks
         te.LayerNormMLP(WIDTH, 256, params_dtype=torch.bfloat16)(randn(300, WIDTH, device="cuda"))
+    for chain in (chain_for("gelu", sums=torch.float32), chain_for("swiglu", rule="pow2")):
+        slot = Slot(*torch.ones(2, 1, device="cuda")) if chain.product.route == "tensor" else Slot()
+        with mock.patch.object(direct, "gemm_for", lambda problem, kernel, _: hopper.Gemm(problem, kernel, 2, False)):
+            gradient_through_activation(chain, *drawn(chain, 300, 256, WIDTH, "cuda"), slot.scale, slot)
 
 
 def launch_everything(device: str) -> set[str]:

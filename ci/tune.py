@@ -121,6 +121,8 @@ def tile_candidates(family, kind):
     tiles = []
     if kind == "both_128" and family.endswith("backward"):
         tiles = [Tile(128, 128, warps, strip, cap) for strip, warps, cap in _STRIPS]
+    if kind == "measure_lines" and family in ("activation_backward", "gated_backward"):
+        tiles = [Tile(rows, 128, 1, strip) for rows in (32, 64) for strip in (2, 4, 8)]
     for rows, cols, warps in shapes:
         caps = {16: (None, 72), 32: (None, 64, 128), 64: (None, 128)}[rows * cols // (32 * warps)]
         tiles += [Tile(rows, cols, warps, 0, cap) for cap in caps]

@@ -26,7 +26,7 @@ def magnitude_bits(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
@@ -35,11 +35,11 @@ def largest_magnitude(tiles: tl.tuple, AXIS: tl.constexpr) -> tl.tensor:
     """The largest `magnitude_bits` in any of `tiles`, along one axis or along all."""
     magnitudes = tl.abs(tiles[0])
     for i in tl.static_range(1, len(tiles)):
-        magnitudes = _larger(magnitudes, tl.abs(tiles[i]))
-    if INTERPRETED:  # it would call `_larger` for each element
+        magnitudes = larger(magnitudes, tl.abs(tiles[i]))
+    if INTERPRETED:  # it would call `larger` for each element
         bits = tl.max(magnitude_bits(magnitudes), AXIS)
     else:  # a float maximum takes the magnitudes in the same instruction
-        bits = magnitude_bits(tl.reduce(magnitudes, AXIS, _larger))
+        bits = magnitude_bits(tl.reduce(magnitudes, AXIS, larger))
     return bits
 
 
@@ -85,7 +85,7 @@ def power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def reciprocal(values: tl.tensor) -> tl.tensor:
-    return tl.div_rn(tl.full(values.shape, 1.0, tl.float32), values)
+    return tl.div_rn(1.0, values)
 
 
 @triton.jit
@@ -95,7 +95,7 @@ def scales_from_amax(amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
         amax = tl.maximum(amax, FORMAT.epsilon_bits)
     usable = amax < INFINITY_BITS
     if FORMAT.rule == "exact":
-        quotient = tl.div_rn(tl.full(amax.shape, FORMAT.fp8_max, tl.float32), as_float(amax))
+        quotient = tl.div_rn(FORMAT.fp8_max, as_float(amax))
         scale = tl.where(usable & (amax != 0), tl.minimum(quotient, FLOAT32_MAX), 1.0)
         scale_inv = reciprocal(scale)
     else:

@@ -13,6 +13,8 @@ from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, WHOLE, Spec
 from te_norms.runtime.device import Capabilities
 from te_norms.runtime.steps import zeros
 
+PAIRWISE_ROWS = 32
+
 
 class Sink(NamedTuple):
     """Every pass of an op gets the same pointers."""
@@ -56,7 +58,7 @@ class StoreFormat(NamedTuple):
     columnwise: bool
     measure: bool  # take the amaxes that those two directions need, and cast nothing
     skippable: bool  # a measuring pass that is needed only if the given scale turns out to be unset
-    whole_rows: bool  # a program holds entire rows, so row scales need no measuring pass
+    whole_rows: bool  # a program holds entire rows: row scales need no measuring pass, and the amax is recorded last
     interleave: int  # rows that a thread packs together for the transposed copy
 
     dtype: str
@@ -79,6 +81,7 @@ class StoreFormat(NamedTuple):
     backwards: bool = False  # the last tiles come first, as they do in every measuring pass
     phased: bool = False  # other programs of this launch run the `measuring` format, and a cast waits for its group's
     measuring: Any = None
+    pairwise: bool = False  # sums span `PAIRWISE_ROWS`, in an order that another kernel can keep too
 
     @property
     def casts(self) -> bool:

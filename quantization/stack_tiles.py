@@ -52,7 +52,7 @@ class StackSink(NamedTuple):
 
 @triton.jit
 def _programs_for(height: tl.tensor, cols: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    return height // TILE.rows * tiles_across(cols, TILE) * (2 * TILE.strips if TILE.strips else 1)
+    return height // TILE.rows * tiles_across(cols, TILE) * (2 * TILE.strips if TILE.strips and not TILE.in_turn else 1)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from te_norms.quantization import reference
+from te_norms.quantization import sink as host
 from te_norms.quantization.codec import (
     as_float,
     encode,
@@ -21,6 +22,7 @@ from te_norms.quantization.codec import (
 from te_norms.quantization.sink import Sink
 
 FIT_MOST, FIT_LEAST = tl.constexpr(reference.FIT_MOST), tl.constexpr(reference.FIT_LEAST)
+PAIRWISE_ROWS = tl.constexpr(host.PAIRWISE_ROWS)
 
 
 @triton.jit
@@ -45,19 +47,36 @@ def tile_rows(first_row: tl.tensor, HEIGHT: tl.constexpr, FORMAT: tl.constexpr) 
 
 
 @triton.jit
-def _raise_amax(pointers: tl.tensor, bits: tl.tensor, mask: tl.tensor) -> None:
+def raise_amax(pointers: tl.tensor, bits: tl.tensor, mask: tl.tensor) -> None:
     tl.atomic_max(pointers.to(tl.pointer_type(tl.int32), bitcast=True), bits, mask, sem="relaxed")
 
 
 @triton.jit
 def _record_amax(tiles: tl.tuple, sink: tl.tuple, FORMAT: tl.constexpr) -> None:
-    _raise_amax(sink.amax, tl.maximum(largest_magnitude(tiles, None), FORMAT.least_amax_bits), None)
+    raise_amax(sink.amax, tl.maximum(largest_magnitude(tiles, None), FORMAT.least_amax_bits), None)
 
 
 @triton.jit
 def _rounded_amax(tiles: tl.tuple, AXIS: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
     """Rounding keeps the order, so a pass that casts nothing need only round its amaxes."""
     return magnitude_bits(round_to(as_float(largest_magnitude(tiles, AXIS)), FORMAT.dtype))
+
+
+@triton.jit
+def pairwise_sums(values: tl.tensor, ROWS: tl.constexpr = PAIRWISE_ROWS) -> tl.tensor:
+    """Of each `ROWS` rows. Neighbours are added first, so that no layout changes a bit of them."""
+    if ROWS == 1:
+        return values
+    else:
+        return pairwise_sums(tl.sum(tl.reshape(values, (values.shape[0] // 2, 2, values.shape[1])), 1), ROWS // 2)
+
+
+@triton.jit
+def _column_sums(tile: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    if FORMAT.pairwise:
+        lanes = tl.reshape(tile, (FORMAT.interleave, tile.shape[0] // FORMAT.interleave, tile.shape[1]))
+        tile = pairwise_sums(tl.reshape(tl.permute(lanes, (1, 0, 2)), tile.shape))
+    return tl.sum(tile, 0)
 
 
 @triton.jit
@@ -164,16 +183,21 @@ def _store_transposed(
 
 
 @triton.jit
+def _column_scale(amax: tl.tensor, place: tl.tuple, sink: tl.tuple, FORMAT: tl.constexpr) -> tl.tensor:
+    first_row, first_col, col_end, _, _ = place
+    col = first_col + tl.arange(0, amax.shape[0])
+    scale, scale_inv = scales_from_amax(amax, FORMAT)
+    if first_row == 0:
+        tl.store(sink.scale_inv_t + col, scale_inv, col < col_end)
+    return scale[None, :]
+
+
+@triton.jit
 def _store_columnwise(tile: tl.tensor, scale: tl.tensor, place: tl.tuple, sink: tl.tuple, FORMAT: tl.constexpr) -> None:
     first_row, first_col, col_end, rows, _ = place
     col = first_col + tl.arange(0, tile.shape[1])
-    if FORMAT.block_rows == 0:
+    if FORMAT.block_cols == 0:
         scaled = tile * scale
-    elif FORMAT.block_cols == 0:
-        col_scale, col_scale_inv = scales_from_amax(_measured(sink.measured_t + col, col < col_end), FORMAT)
-        if first_row == 0:
-            tl.store(sink.scale_inv_t + col, col_scale_inv, col < col_end)
-        scaled = tile * col_scale[None, :]
     else:
         scaled, scale_inv = _scale_blocks(tile, FORMAT.block_cols, FORMAT.block_rows, FORMAT)
         _store_block_scales(sink.scale_inv_t, scale_inv, place, True, FORMAT)
@@ -240,6 +264,11 @@ def store_tiles(
     if FORMAT.phased and sink.progress is not None:  # as late as can be, with the tile's loads under way
         while _add_to_progress(sink, shift, 0, "acquire") < shift.awaited:
             pass
+    column_amaxes = ()  # no load can move up past a store, and each would wait for L2 in its turn
+    BY_LINES: tl.constexpr = FORMAT.block_rows == 1 and FORMAT.block_cols == 0
+    for i in tl.static_range(len(tiles) if BY_LINES and FORMAT.columnwise and not FORMAT.measure else 0):
+        col = first_col + i * step + tl.arange(0, WIDTH)
+        column_amaxes += (_measured(sink.measured_t + col, col < tl.minimum(fp8_cols, (i + 1) * step)),)
     scale = tl.full((), 1.0, tl.float32)
     if FORMAT.block_rows == 0 and (FORMAT.rowwise or FORMAT.columnwise) and not FORMAT.measure:
         scale = _tensor_scale(sink, (first_row == 0) & (first_col == 0), FORMAT)
@@ -261,23 +290,24 @@ def store_tiles(
             tl.store(pointers, tiles[i], (row < rows)[:, None] & owned[None, :])
         if FORMAT.sums:
             sums = sink.partial_sums + first_row // HEIGHT * cols + col
-            tl.store(sums, tl.sum(rounded[i], 0), owned & (first_row < rows))
+            tl.store(sums, _column_sums(rounded[i], FORMAT), owned & (first_row < rows))
         if not FORMAT.measure:
             place = (first_row, start, tl.minimum(fp8_cols, (i + 1) * step), fp8_rows, fp8_cols)
             values = without_infinities(rounded[i])
             if FORMAT.rowwise:
                 _store_rowwise(values, scale, place, sink, FORMAT)
             if FORMAT.columnwise:
-                _store_columnwise(values, scale, place, sink, FORMAT)
+                own_scale = _column_scale(column_amaxes[i], place, sink, FORMAT) if BY_LINES else scale
+                _store_columnwise(values, own_scale, place, sink, FORMAT)
         elif FORMAT.block_rows == 1 and FORMAT.columnwise:
-            _raise_amax(sink.measured_t + col, _rounded_amax((tiles[i],), 0, FORMAT), owned)
+            raise_amax(sink.measured_t + col, _rounded_amax((tiles[i],), 0, FORMAT), owned)
 
     if FORMAT.record and FORMAT.whole_rows:  # last, or a norm's stores would wait for a second reduction
         _record_amax(rounded, sink, FORMAT)
     if FORMAT.measure and FORMAT.block_rows == 0:
-        _raise_amax(sink.measured, _rounded_amax(tiles, None, FORMAT), None)
+        raise_amax(sink.measured, _rounded_amax(tiles, None, FORMAT), None)
     elif FORMAT.measure and FORMAT.rowwise:
-        _raise_amax(sink.measured + row, _rounded_amax(tiles, 1, FORMAT), row < rows)
+        raise_amax(sink.measured + row, _rounded_amax(tiles, 1, FORMAT), row < rows)
 
 
 @triton.jit

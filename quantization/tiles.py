@@ -13,7 +13,7 @@ from torch import Tensor
 
 from te_norms.quantization.codec import widen
 from te_norms.quantization.outputs import Outputs, Request
-from te_norms.quantization.sink import Sink, StoreFormat, make_sink, measuring_format, store_format
+from te_norms.quantization.sink import PAIRWISE_ROWS, Sink, StoreFormat, make_sink, measuring_format, store_format
 from te_norms.quantization.store import padded, program_index, tile_rows
 from te_norms.runtime.device import Capabilities
 from te_norms.runtime.launch import Launch
@@ -78,6 +78,7 @@ class TileGrid(NamedTuple):
     strips: int = 0  # the programs that share a tile for each direction; 0 if one program does both
     by_rows: Any = None  # the `TileGrid` of a strip that is cast along its rows
     by_columns: Any = None
+    in_turn: bool = False  # in a measuring pass, one program takes all the strips `by_rows`
 
 
 class ByDirection(NamedTuple):
@@ -94,7 +95,7 @@ class TilePass(NamedTuple):
     def programs(self, rows: int, cols: int) -> int:
         grid = self.grid
         tiles = ceil_div(round_up(rows, grid.pad), grid.rows) * ceil_div(round_up(cols, grid.pad), grid.cols)
-        return tiles * 2 * grid.strips if grid.strips else tiles
+        return tiles * 2 * grid.strips if grid.strips and not grid.in_turn else tiles
 
 
 def pass_kind(formats: tuple[StoreFormat, ...]) -> str:
@@ -113,8 +114,8 @@ def pass_kind(formats: tuple[StoreFormat, ...]) -> str:
 
 
 def _covering(tile: Tile, formats: tuple[StoreFormat, ...]) -> Tile:
-    """`tile`, grown to hold whole blocks."""
-    rows, cols = tile.rows, tile.cols
+    """`tile`, grown to hold whole blocks, and as high as its sums must be."""
+    rows, cols = PAIRWISE_ROWS if formats[0].pairwise and formats[0].sums else tile.rows, tile.cols
     for fmt in formats:
         if fmt.rowwise:
             rows, cols = max(rows, fmt.block_rows), max(cols, fmt.block_cols)
@@ -142,9 +143,10 @@ def _pass_constants(tile: Tile, formats: tuple[StoreFormat, ...], pad: int) -> t
         return _interleaved(tile, formats), TileGrid(tile.rows, tile.cols, pad)
     wide, tall = tile._replace(rows=tile.strip), tile._replace(cols=tile.strip)
     by_rows = _interleaved(wide, tuple(fmt._replace(columnwise=False) for fmt in formats))
-    by_columns = _interleaved(tall, tuple(fmt.only(columnwise=fmt.columnwise) for fmt in formats))
+    by_columns = _interleaved(tall, tuple(fmt.only(columnwise=fmt.columnwise, measure=fmt.measure) for fmt in formats))
     strips = TileGrid(wide.rows, wide.cols, pad), TileGrid(tall.rows, tall.cols, pad)
-    return list(map(ByDirection, by_rows, by_columns)), TileGrid(*tile[:2], pad, tile.rows // tile.strip, *strips)
+    grid = TileGrid(*tile[:2], pad, tile.rows // tile.strip, *strips, any(fmt.measure for fmt in formats))
+    return list(map(ByDirection, by_rows, by_columns)), grid
 
 
 class TilePlan:
@@ -193,20 +195,21 @@ class TilePlan:
         backwards: bool = False,
         measured: bool = False,
         whole_rows: bool = False,
+        pairwise: bool = False,
     ) -> "TilePlan":
         """Each of `results` is a request, whether its scale is given, and whether its amax is recorded.
 
         A kernel may need its tiles to have a `width`, which must hold whole scale blocks, or `whole_rows`. One that is
         `stacked` follows `stack_tiles.py`. With `backwards`, its first pass starts with the last rows, which a GEMM has
-        just left in L2. If the first result is `measured`, the caller puts its amax in the sink.
+        just left in L2. If the first result is `measured`, the caller puts its amax in the sink. Its sums may be
+        `pairwise`.
         """
         formats = tuple(store_format(request, record, device) for request, _, record in results)
         measuring = tuple(
             measuring_format(fmt, request, has_scale)
             for fmt, (request, has_scale, _) in zip(formats, results, strict=True)
         )
-        if whole_rows:
-            formats = formats[0]._replace(whole_rows=True), *formats[1:]
+        formats = formats[0]._replace(whole_rows=whole_rows, pairwise=pairwise), *formats[1:]
         if measured or whole_rows:
             measuring = formats[0].only(), *measuring[1:]
         if backwards and not any(fmt.measure for fmt in measuring):

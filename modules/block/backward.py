@@ -12,6 +12,7 @@ from te_norms.gemm.stage import decoded
 from te_norms.modules.block.forward import activate, by_token
 from te_norms.modules.block.layer import (
     Delivery,
+    InputGradient,
     Rows,
     layer_backward,
     layer_forward_again,
@@ -52,16 +53,21 @@ def _hidden(plan: Plan, saved: Saved, rows: Rows) -> Tensor:
 
 
 def _through_activation(
-    plan: Plan, saved: Saved, rows: Rows, slot: Slot, dy: Outputs | None, dy_peaks: Tensor | None
+    plan: Plan, saved: Saved, rows: Rows, slot: Slot, pending: InputGradient | None
 ) -> tuple[tuple[Outputs | None, Tensor | None], Outputs | None]:
     """The gradients of the first layer's output and of the routing weights; and the second layer's input."""
     act, rebuild = plan.call.structure.activation, plan.layers[1].gemms.input_rebuild
     scale, requests = saved.layers[1].input_scale, (plan.layers[0].gemms.gradient, rebuild or NO_REBUILD)
     assert act is not None
-    if dy is None:
+    if pending is None:
         return (None, None), rebuild and activate(
             plan, rebuild, rows, WithPeaks(_hidden(plan, saved, rows)), saved.factors, Slot(scale)
         )
+    if plan.chain is not None:
+        gradient, rebuilt = pending.through_activation(plan.chain, _hidden(plan, saved, rows), scale, slot)
+        return (gradient, None), rebuilt
+    searches = plan.searches[1] and saved.hidden_peaks is not None
+    dy, dy_peaks = pending.computed(Request(plan.call.dtype, True), peaks=searches)
     tensors = dy.dense, _hidden(plan, saved, rows)
     with_peaks = WithPeaks(tensors[0], dy_peaks), WithPeaks(tensors[1], saved.hidden_peaks)
     if rows.groups is None:
@@ -94,9 +100,10 @@ def _source_gradients(plan: Plan, saved: Saved, grads: Results, dx: Outputs | No
 
 
 def _through_source(
-    plan: Plan, saved: Saved, rows: Rows, grads: Results, dx: Outputs | None, _peaks: Tensor | None
+    plan: Plan, saved: Saved, rows: Rows, grads: Results, pending: InputGradient | None
 ) -> tuple[Inputs, Outputs | None]:
     rebuild = plan.layers[0].gemms.input_rebuild
+    dx = None if pending is None else pending.computed(plan.input_gradient, saved.input_shape)[0]
     dx = dx and dx._replace(dense=by_token(rows, dx.dense))
     return _source_gradients(plan, saved, grads, dx), rebuild and _rebuild_first_input(plan, saved, rows, rebuild)
 
@@ -152,27 +159,11 @@ def backward_pass(
             if others:
                 producer = functools.partial(_through_activation, plan, saved, rows, slots[0].gradient)
                 (gradient, of_factors), others[0] = layer_backward(
-                    plan.layers[1],
-                    saved.layers[1],
-                    gradient,
-                    rows,
-                    Request(plan.call.dtype, True),
-                    producer,
-                    deliveries[1],
-                    peaks=plan.searches[1] and saved.hidden_peaks is not None,
+                    plan.layers[1], saved.layers[1], gradient, rows, producer, deliveries[1]
                 )
         if gradient is None:
             upstream = _source_gradients(plan, saved, grads, None)
         else:
             source = functools.partial(_through_source, plan, saved, rows, grads)
-            upstream, first = layer_backward(
-                plan.layers[0],
-                saved.layers[0],
-                gradient,
-                rows,
-                plan.input_gradient,
-                source,
-                deliveries[0],
-                saved.input_shape,
-            )
+            upstream, first = layer_backward(plan.layers[0], saved.layers[0], gradient, rows, source, deliveries[0])
     return upstream._replace(layers=(first, *others), heads=of_heads, routing=Routing(factors=of_factors))

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from te_norms.activations.types import ActivationGradients
 from te_norms.adapters.types import LowRank, Pair, Placement
 from te_norms.gemm import grouped_stage, stage
+from te_norms.gemm.flops import count_product
 from te_norms.gemm.grouped_stage import Grouping
 from te_norms.gemm.matmul import Factors
 from te_norms.gemm.stage import LinearPlan
+from te_norms.gemm.through_activation import Chain, gradient_through_activation
 from te_norms.modules.block import adapter, stored
 from te_norms.modules.block.adapter import Adapter, AdapterPlan, SavedAdapters, dropout_seed
 from te_norms.modules.block.joining import prepare_parts, stand_in_for
@@ -218,18 +221,35 @@ def layer_forward_again(plan: LayerPlan, saved: SavedLayer, x: Outputs, rows: Ro
     return _forward_product(plan, rows, saved.weight_shape, x, weight, saved.bias, (), False).values
 
 
-def _input_gradient(
-    plan: LayerPlan, saved: SavedLayer, gradient: Outputs, rows: Rows, term: LowRank, input_shape: Any, peaks: bool
-) -> WithPeaks:
-    """`term` is what the adapters add. A gradient that changes after its GEMM has no peaks."""
-    gemms, factors = plan.gemms, () if term.right is None else tuple(term)
-    weight = saved.weight or gemms.for_backward(_cast_weight_again(plan, saved, gemms.weight_rebuild))  # type: ignore[arg-type]
-    dx = _input_product(plan, rows, saved.weight_shape, gradient, weight, factors, peaks)
-    if plan.adapters is not None and saved.adapters is not None and term.right is None:
-        dx = WithPeaks(adapter.plus_dropped(plan.adapters, saved.adapters, dx.values, term.left))
-    if plan.sharding is None:
-        return dx
-    return WithPeaks(column.reduce_input_gradient(plan.sharding, dx.values, input_shape))
+class InputGradient(NamedTuple):
+    """The gradient of a layer's input, for that input's producer to compute in the form that it needs."""
+
+    plan: LayerPlan
+    saved: SavedLayer
+    gradient: Outputs  # of the layer's result
+    rows: Rows
+    term: LowRank  # what the adapters add
+
+    def _weight(self) -> Matrix:
+        gemms, saved = self.plan.gemms, self.saved
+        return saved.weight or gemms.for_backward(_cast_weight_again(self.plan, saved, gemms.weight_rebuild))  # type: ignore[arg-type]
+
+    def computed(self, request: Request, shape: Any = (), peaks: bool = False) -> tuple[Outputs, Tensor | None]:
+        """With its `peaks`, if the GEMM finds them and nothing changes it after that. `shape` is the input's."""
+        plan, saved, gradient, rows, term = self
+        factors = () if term.right is None else tuple(term)
+        dx = _input_product(plan, rows, saved.weight_shape, gradient, self._weight(), factors, peaks)
+        if plan.adapters is not None and saved.adapters is not None and term.right is None:
+            dx = WithPeaks(adapter.plus_dropped(plan.adapters, saved.adapters, dx.values, term.left))
+        if plan.sharding is not None:
+            dx = WithPeaks(column.reduce_input_gradient(plan.sharding, dx.values, shape))
+        return _as_requested(request, dx)
+
+    def through_activation(self, chain: Chain, x: Tensor, scale: Tensor | None, slot: Slot) -> ActivationGradients:
+        """Only for a layer that has no adapters, groups or sharding."""
+        count_product(self.rows.size, *self.saved.weight_shape)
+        gradient = Matrix(self.gradient.data, self.gradient.scale_inv)
+        return gradient_through_activation(chain, gradient, self._weight(), x, scale, slot)
 
 
 def without_gradients(plan: LayerPlan) -> Layer:
@@ -241,26 +261,18 @@ def layer_backward(
     saved: SavedLayer,
     gradient: Outputs,
     rows: Rows,
-    request: Request,
-    producer_backward: Callable[[Outputs | None, Tensor | None], tuple[_Upstream, Outputs | None]],
+    producer_backward: Callable[[InputGradient | None], tuple[_Upstream, Outputs | None]],
     deliver: Delivery | None,
-    input_shape: tuple[int, ...] = (),
-    peaks: bool = False,
 ) -> tuple[_Upstream, Layer]:
     """The gradients of what produced the layer's input, and those of its own parameters.
 
-    `producer_backward` gets the input's gradient as `request` asks for it, and its `peaks` if the GEMM finds them.
-    It returns its own gradients, and the input as `input_rebuild` asks for it: the producer's backward reads its source
-    anyway, so forward need not save that copy.
+    `producer_backward` returns its own gradients, and the input as `input_rebuild` asks for it: the producer's backward
+    reads its source anyway, so forward need not save that copy.
     """
     needs, adapted, term = plan.gemms.needs, saved.adapters, LowRank(None, None)
     if plan.adapters is not None and adapted is not None and (needs.input or needs.down):
         term = adapter.backward_term(plan.adapters, rows.groups, adapted, gradient.dense, needs.input)
-    upstream, rebuilt = producer_backward(
-        *_as_requested(request, _input_gradient(plan, saved, gradient, rows, term, input_shape, peaks))
-        if needs.input
-        else (None, None)
-    )
+    upstream, rebuilt = producer_backward(InputGradient(plan, saved, gradient, rows, term) if needs.input else None)
     dweight, pairs = None, without_gradients(plan).adapters
     if plan.adapters is not None and adapted is not None and (needs.down or needs.up):
         x = rebuilt.dense if adapted.input is None and rebuilt is not None else adapted.input

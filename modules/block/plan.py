@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 
 from te_norms.activations.searched import can_be_searched
-from te_norms.activations.types import Activation
+from te_norms.activations.types import NO_REBUILD, Activation
 from te_norms.gemm.grouped_stage import Grouping, in_slabs
 from te_norms.gemm.routes import Product
 from te_norms.gemm.stage import LinearPlan, Needs, plan_linear, rounding_request, with_adapter
+from te_norms.gemm.through_activation import Chain, can_be_one_kernel
 from te_norms.modules.block.adapter import AdapterPlan
 from te_norms.modules.block.layer import LayerPlan
 from te_norms.modules.block.stored import warn_unless_exact
@@ -71,6 +72,7 @@ class Plan:
     saves_source: bool
     saves_hidden: bool
     searches: tuple[bool, bool]  # for the activation's amax, and for its input gradient's, given sizes that suit
+    chain: Chain | None  # if one kernel may do the second layer's input gradient and the activation's backward
     gathers: Sharding | None  # the first layer takes the tokens of all these ranks
     gradient_dtypes: tuple[torch.dtype | None, ...]
     for_gradients: Callable[..., "Plan"]  # this plan with fewer of those, whose backward reads what this one saved
@@ -94,6 +96,19 @@ def _can_search(call: Call, device: Capabilities, product: Product | None, reque
     is_measured = request.spec.block == TENSOR and not scheme.delayed and (request.rowwise or request.columnwise)
     changes_later = call.structure.grouping is not None and any(kind.places for kind in call.kinds)  # experts' adapters
     return finds_peaks and is_measured and can_be_searched(act) and not changes_later
+
+
+def _chain(call: Call, device: Capabilities, layers: tuple[LayerPlan, ...]) -> Chain | None:
+    act, last = call.structure.activation, layers[-1]
+    if act is None or call.scheme is None or last.gemms.dgrad is None:
+        return None
+    chain = Chain(last.gemms.dgrad, act, layers[0].gemms.gradient, last.gemms.input_rebuild or NO_REBUILD)
+    is_plain = last.adapters is None and last.grouping is None
+    return (
+        chain
+        if device.kernels and device.block_gemm and is_plain and can_be_one_kernel(chain, call.scheme.delayed)
+        else None
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -183,6 +198,7 @@ def plan_block(
         saves_source=bool(first.input_rebuild or (structure.norm and (first.needs.input or runs_again))),
         saves_hidden=needs_hidden and not runs_again,
         searches=(in_forward, in_forward and in_backward),
+        chain=_chain(call, device, layers),
         gathers=gathers,
         gradient_dtypes=gradient_dtypes,
         for_gradients=lambda dtypes: plan_block(call, device, dtypes, maybe_unset, caches_weights),

@@ -1,5 +1,7 @@
 """The activation stage. A gated activation reads both halves from `x`, or the second from `up`."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -38,6 +40,13 @@ def activation_forward(
     return out
 
 
+def allocate_gradients(
+    act: Activation, request: Request, rebuild: Request, leading: Sequence[int], width: int, device: torch.device
+) -> ActivationGradients:
+    dx = allocate(request, (*leading, 2 * width if act.gated else width), device)
+    return ActivationGradients(dx, allocate(rebuild, (*leading, width), device))
+
+
 @replayable_op
 def activation_backward(
     act: Activation,
@@ -55,11 +64,7 @@ def activation_backward(
 
     The weight gradient of the next layer needs that result transposed, and this kernel reads `x` anyway.
     """
-    leading, width = x.shape[:-1], dy.shape[-1]
-    grads = ActivationGradients(
-        allocate(request, (*leading, 2 * width if act.gated else width), x.device),
-        allocate(rebuild, (*leading, width), x.device),
-    )
+    grads = allocate_gradients(act, request, rebuild, x.shape[:-1], dy.shape[-1], x.device)
     if runs_kernels(x):
         _kernels().backward(act, request, rebuild, dy, x, up, bias, grads, rebuild_scale, scale, amax)
     elif holds_data(x):

@@ -59,3 +59,21 @@ def value_and_slope(a: tl.tensor, ACT: tl.constexpr) -> tl.tuple:
         else:
             value, slope = value * value, 2.0 * value
     return value, slope
+
+
+@triton.jit
+def value_and_derivatives(a: tl.tensor, b: tl.tensor, ACT: tl.constexpr) -> tl.tuple:
+    """The result, and its derivatives by the first and the second half of the input. Only a gated one reads `b`."""
+    if not ACT.gated:
+        y, by_a = value_and_slope(a, ACT)
+        by_b = by_a
+    elif ACT.limit is None:
+        value, slope = value_and_slope(a, ACT)
+        y, by_a, by_b = value * b, slope * b, value
+    else:
+        value, slope = value_and_slope(tl.minimum(a, ACT.limit) + a * 0.0, ACT)
+        linear = tl.minimum(tl.maximum(b, -ACT.limit), ACT.limit) + b * 0.0 + ACT.linear_offset
+        y = value * linear
+        by_a = slope * linear * tl.where(a <= ACT.limit, 1.0, 0.0)
+        by_b = value * tl.where(tl.abs(b) <= ACT.limit, 1.0, 0.0)
+    return y, by_a, by_b

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from te_norms.activations.kernels import backward_plan, backward_tile, forward_plan, forward_tile
+from te_norms.activations.backward_tiles import backward_tile
+from te_norms.activations.kernels import backward_plan, forward_plan, forward_tile
 from te_norms.activations.types import Activation, ActivationGradients
 from te_norms.quantization.groups import Groups
 from te_norms.quantization.outputs import Outputs, Request

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from te_norms.activations.functions import value_and_slope
+from te_norms.activations.backward_tiles import backward_tile
+from te_norms.activations.inputs import evaluate, row_factors
 from te_norms.activations.types import Activation, ActivationGradients
 from te_norms.quantization.outputs import Outputs, Request
 from te_norms.quantization.sink import make_sink
@@ -15,9 +16,6 @@ from te_norms.quantization.store import padded, program_index, scale_is_set, sto
 from te_norms.quantization.tiles import (
     TilePlan,
     finish_sums,
-    load_tile,
-    load_vector,
-    locate_strip,
     tile_corner,
     tile_lanes,
 )
@@ -26,61 +24,6 @@ from te_norms.runtime.shapes import next_power_of_2, packed, row_count, strided_
 from te_norms.runtime.tuning import MAX_RESIDENT_WIDTH, plan_cache
 
 _LEAST_WIDTH = 128  # the most padding that a row gets
-
-
-@triton.jit
-def _load_halves(source: tl.tuple, lanes: tl.tuple, rows: tl.tensor, cols: tl.tensor, ACT: tl.constexpr) -> tl.tuple:
-    x, x_stride, up, up_stride, _ = source
-    _, first_col, row, col = lanes
-    if ACT.interleaved:
-        both = 2 * first_col + tl.arange(0, 2 * col.shape[0])
-        pairs = load_tile(x, x_stride, row, both, (row < rows)[:, None] & (both < 2 * cols)[None, :])
-        a, b = tl.split(tl.reshape(pairs, (row.shape[0], col.shape[0], 2)))
-    else:
-        mask = (row < rows)[:, None] & (col < cols)[None, :]
-        a = load_tile(x, x_stride, row, col, mask)
-        if not ACT.gated:
-            b = a
-        elif up is None:
-            b = load_tile(x + cols, x_stride, row, col, mask)
-        else:
-            b = load_tile(up, up_stride, row, col, mask)
-    return a, b
-
-
-@triton.jit
-def evaluate(source: tl.tuple, lanes: tl.tuple, rows: tl.tensor, cols: tl.tensor, ACT: tl.constexpr) -> tl.tuple:
-    """The result, and its derivatives by the first and the second half of the input."""
-    _, _, row, col = lanes
-    a, b = _load_halves(source, lanes, rows, cols, ACT)
-    bias = source[4]
-    if bias is not None:
-        a += load_vector(bias, col, cols)[None, :]
-    if ACT.gated:
-        if bias is not None:
-            b += load_vector(bias + cols, col, cols)[None, :]
-        if ACT.limit is None:
-            value, slope = value_and_slope(a, ACT)
-            y, by_a, by_b = value * b, slope * b, value
-        else:
-            value, slope = value_and_slope(tl.minimum(a, ACT.limit) + a * 0.0, ACT)
-            linear = tl.minimum(tl.maximum(b, -ACT.limit), ACT.limit) + b * 0.0 + ACT.linear_offset
-            y = value * linear
-            by_a = slope * linear * tl.where(a <= ACT.limit, 1.0, 0.0)
-            by_b = value * tl.where(tl.abs(b) <= ACT.limit, 1.0, 0.0)
-    else:
-        y, by_a = value_and_slope(a, ACT)
-        by_b = by_a
-    if bias is not None:  # without one, zeros outside the matrix give zero
-        y = tl.where((row < rows)[:, None] & (col < cols)[None, :], y, 0.0)
-    return y, by_a, by_b
-
-
-@triton.jit
-def row_factors(factors: tl.tuple, first_row: tl.tensor, row: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    """Each row's slot, and the factor in that."""
-    slot = tl.load(factors.slots + first_row + row, mask, other=0)
-    return slot, tl.load(factors.weights + slot, mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -107,76 +50,6 @@ def activation_kernel(
     ACT: tl.constexpr,
 ) -> None:
     forward_tile(program_index(FORMAT), (source, None, rows, cols, sink, None), FORMAT, TILE, ACT)
-
-
-@triton.jit
-def _backward_tile(
-    corner: tl.tuple,
-    operands: tl.tuple,
-    FORMAT: tl.constexpr,
-    SIDE_FORMAT: tl.constexpr,
-    TILE: tl.constexpr,
-    ACT: tl.constexpr,
-    STRADDLE: tl.constexpr,
-    SUMS_ROWS: tl.constexpr,
-) -> None:
-    """A gated gradient is stored as two tiles, `cols` apart. If scale blocks or padding STRADDLE the seam between the
-    halves, programs cover the whole gradient instead, and each column picks its half."""
-    source, factors, dy, dy_stride, rows, cols, sink, shift, side_sink, side_shift = operands
-    first_row, first_col, row, col = tile_lanes(corner, FORMAT, TILE)
-    source_col = tl.where(col < cols, col, col - cols) if STRADDLE else col
-    mask = (row < rows)[:, None] & (source_col < cols)[None, :]
-    y, by_a, by_b = evaluate(source, (first_row, first_col, row, source_col), rows, cols, ACT)
-    if STRADDLE:
-        first_half = (col < cols)[None, :]
-        y = tl.where(first_half, y, 0.0)
-    grad = load_tile(dy, dy_stride, row, source_col, mask)
-    if shift is not None and factors.weights is not None:
-        slot, factor = row_factors(factors, shift.row, row, row < rows)
-        if SUMS_ROWS and factors.partial_sums is not None:
-            sums = factors.partial_sums + (first_col // TILE.cols).to(tl.int64) * factors.size + slot
-            tl.store(sums, tl.sum(grad * y, 1), (row < rows) & (first_col < cols))
-        grad, y = grad * factor[:, None], y * factor[:, None]
-    if STRADDLE:
-        dx = tl.where(mask, grad * tl.where(first_half, by_a, by_b), 0.0)
-        store_tiles((dx,), first_row, first_col, padded(2 * cols, FORMAT.pad), rows, 2 * cols, sink, FORMAT, shift)
-    elif ACT.interleaved:
-        dx = tl.interleave(grad * by_a, grad * by_b)
-        store_tiles((dx,), first_row, 2 * first_col, padded(2 * cols, FORMAT.pad), rows, 2 * cols, sink, FORMAT, shift)
-    elif ACT.gated:
-        store_tiles((grad * by_a, grad * by_b), first_row, first_col, cols, rows, 2 * cols, sink, FORMAT, shift)
-    else:
-        store_tiles((grad * by_a,), first_row, first_col, padded(cols, FORMAT.pad), rows, cols, sink, FORMAT, shift)
-    step = padded(cols, SIDE_FORMAT.pad)
-    store_tiles((y,), first_row, first_col, step, rows, cols, side_sink, SIDE_FORMAT, side_shift)
-
-
-@triton.jit
-def backward_tile(
-    program: tl.tensor,
-    operands: tl.tuple,
-    FORMAT: tl.constexpr,
-    SIDE_FORMAT: tl.constexpr,
-    TILE: tl.constexpr,
-    ACT: tl.constexpr,
-    STRADDLE: tl.constexpr,
-) -> None:
-    """The strips of one tile go to neighbouring programs, so that the second direction reads it from L2."""
-    cols, sink = operands[5], operands[6]
-    width = 2 * cols if STRADDLE else cols
-    if TILE.strips == 0:
-        if not FORMAT.skippable or not scale_is_set(sink):
-            CASTS: tl.constexpr = not (FORMAT.measure or SIDE_FORMAT.measure)
-            corner = tile_corner(program, width, TILE)
-            _backward_tile(corner, operands, FORMAT, SIDE_FORMAT, TILE, ACT, STRADDLE, CASTS)
-    else:
-        is_wide, wide, tall = locate_strip(program, width, TILE)
-        if is_wide:
-            _backward_tile(wide, operands, FORMAT.by_rows, SIDE_FORMAT.by_rows, TILE.by_rows, ACT, STRADDLE, True)
-        else:
-            _backward_tile(
-                tall, operands, FORMAT.by_columns, SIDE_FORMAT.by_columns, TILE.by_columns, ACT, STRADDLE, False
-            )
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -246,7 +119,9 @@ def backward_plan(
     straddle = act.gated and not act.interleaved and width % seam != 0
     # A tile's shape orders the sums over it, which must not depend on who measured.
     family = "phased_" * (grouped and measured) + _family(act, grouped) + "_backward"
-    return TilePlan.of(kernel, family, (act, straddle), device, *results, stacked=grouped, measured=measured), straddle
+    pairwise = results[0][1] and not grouped  # with a given scale, the Hopper GEMM may do this kernel's work
+    options = {"stacked": grouped, "measured": measured, "pairwise": pairwise}
+    return TilePlan.of(kernel, family, (act, straddle), device, *results, **options), straddle
 
 
 def source_of(x: Tensor, up: Tensor | None, bias: Tensor | None) -> tuple[Any, ...]:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from te_norms.activations.functions import value_and_slope
 from te_norms.activations.group_kernels import Factors, factors_of
-from te_norms.activations.kernels import evaluate, row_factors, source_of
+from te_norms.activations.inputs import evaluate, row_factors
+from te_norms.activations.kernels import source_of
 from te_norms.activations.types import Activation
 from te_norms.quantization import peaks
 from te_norms.quantization.codec import magnitude_bits, round_to

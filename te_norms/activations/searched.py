@@ -5,7 +5,7 @@ The results are those of `dispatch.py`, bit for bit. These are no ops, since a t
 
 from torch import Tensor
 
-from te_norms.activations.dispatch import output_width
+from te_norms.activations.dispatch import allocate_gradients, output_width
 from te_norms.activations.types import Activation, ActivationGradients, GroupedGradients
 from te_norms.quantization.groups import Groups
 from te_norms.quantization.outputs import Outputs, Request, allocate
@@ -50,7 +50,7 @@ def searched_backward(
     act: Activation, request: Request, rebuild: Request, dy: WithPeaks, x: WithPeaks, rebuild_scale: Tensor | None
 ) -> ActivationGradients:
     device, measured = x.values.device, _amax(act, request, x, dy, None, None)
-    grads = ActivationGradients(allocate(request, x.values.shape, device), allocate(rebuild, dy.values.shape, device))
+    grads = allocate_gradients(act, request, rebuild, dy.values.shape[:1], dy.values.shape[1], device)
     tensors = dy.values, x.values, None, None
     _kernels().backward(act, request, rebuild, *tensors, grads, rebuild_scale, None, None, measured)
     return grads

@@ -129,7 +129,7 @@ class Gemm:
     counter_bytes = 0
 
     def __init__(self, problem: Problem, device: torch.device) -> None:
-        rows, cols, depth, variant, out_stride, _ = self.problem = problem
+        self.problem, (rows, cols, depth, variant, out_stride) = problem, problem[:5]
         a_dtype, b_dtype, out_dtype = variant.dtypes
         self._handle, self._matmul, self._operation = _handle(device), library().cublasLtMatmul, _operation(variant)
         out_layout = _layout(out_dtype, rows, cols, out_stride)

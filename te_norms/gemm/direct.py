@@ -55,8 +55,9 @@ class _WithUnknownPeaks:
 @functools.lru_cache(maxsize=8192)
 def gemm_for(problem: Problem, kernel: Function | None, device: torch.device) -> Any:
     multiprocessors = capabilities(device).multiprocessors
+    is_ours_alone = problem.variant.low_rank or problem.variant.ending is not None
     with made_current(device):
-        if kernel is not None and (problem.variant.low_rank or suits_own_kernel(problem, multiprocessors)):
+        if kernel is not None and (is_ours_alone or suits_own_kernel(problem, multiprocessors)):
             return hopper.Gemm(problem, kernel, multiprocessors, problem.rows * problem.cols * problem.depth > _BRIEF)
         return (_WithUnknownPeaks if problem.variant.peaks else cublas.Gemm)(problem, device)
 
@@ -76,14 +77,20 @@ def matmul(
 
     That kernel is compiled even if these sizes do not take it, since the next token count may.
     """
-    device = out.device
-    kernel = hopper.kernel_for(problem.variant, device) if factors or 2 * problem.cols >= hopper.COLS else None
+    kernel = hopper.kernel_for(problem.variant, out.device) if factors or 2 * problem.cols >= hopper.COLS else None
+    extras = (*(factors or (None, None)), peaks) if factors or peaks is not None else ()
+    launch(problem, kernel, operands, out, extras)
+
+
+def launch(
+    problem: Problem, kernel: Function | None, operands: Sequence[Any], out: Tensor | None, extras: Sequence[Any]
+) -> None:
+    """`extras` are the tensors from `left` on in `hopper.Gemm.launch`."""
+    device = operands[0].device
     gemm = derived(gemm_for, problem, kernel, device)
     workspace = scratch(derived(getattr, gemm, "workspace_bytes"), device)
     counter = scratch(derived(getattr, gemm, "counter_bytes"), device, zeroed=True)
-    tensors = *operands, out, workspace, counter
-    if factors or peaks is not None:
-        tensors += None, *(factors or (None, None)), peaks
+    tensors = *operands, out, workspace, counter, *(extras and (None, *extras))
     call_on_stream(
         derived(getattr, gemm, "launch"), device, *[0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     )

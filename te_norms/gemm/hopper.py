@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from te_norms.gemm import cublas
-from te_norms.gemm.problem import GroupedProblem, Problem, Variant
+from te_norms.gemm.problem import Ending, GroupedProblem, Problem, Target, Variant
+from te_norms.quantization.formats import E4M3, E5M2
 from te_norms.quantization.groups import SLAB, TILE_ROWS, most_units
 from te_norms.quantization.peaks import peaks_of, peaks_shape
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, ROW, TENSOR
@@ -22,7 +23,7 @@ _compiler, _gluon = lazy_module("te_norms.runtime.compiler"), lazy_module("te_no
 _kernel = lazy_module("te_norms.gemm.hopper_kernel")
 
 ROWS, COLS, STEP, HALF = TILE_ROWS, 128, 128, 64  # a tile; the depth of a stage; the rows of a tensor-core product
-RANK_STEP = STEP // 2  # as much of a 16-bit factor fills a stage
+WIDE_STEP = STEP // 2  # as many 16-bit columns fill a stage
 SCALINGS = {
     (TENSOR, TENSOR): "tensor",
     (ROW, ROW): "row",
@@ -41,6 +42,7 @@ class Mode(NamedTuple):
     grouping: str
     low_rank: bool
     peaks: bool
+    ending: Ending | None
 
 
 class _Copied(NamedTuple):
@@ -75,16 +77,23 @@ def tile_count(problem: Problem | GroupedProblem) -> int:
 
 
 def _copied(problem: Problem | GroupedProblem) -> list[_Copied | None]:
-    """a, b and the result; then the scales of a and of b, if they are 1x128; then the low-rank factors, if any."""
-    rows, cols, depth, ((a_dtype, b_dtype, out_dtype), (a_block, b_block), _, _, grouping, low_rank, _) = problem[:4]
+    """a, b and the result; then the scales of a and of b, if they are 1x128; then the low-rank factors, if any.
+
+    An ending has no such result, and its activation's input takes the left factor's place.
+    """
+    rows, cols, depth, variant = problem[:4]
+    (a_dtype, b_dtype, out_dtype), (a_block, b_block), grouping = variant.dtypes, variant.blocks, variant.grouping
     staged_bytes = 128 if a_block == BLOCK_1D else 256  # of each result row: all the shared memory that the ring leaves
     out = _Copied(out_dtype, (rows, cols), (HALF, staged_bytes // out_dtype.itemsize), 128)
     factors: list[_Copied | None] = [None, None]
     if isinstance(problem, Problem):
         out, (*heights, rank) = out._replace(row_stride=problem.out_stride), problem.low_rank
-        if low_rank:
-            boxes = (ROWS, RANK_STEP), (COLS, RANK_STEP)
+        if variant.low_rank:
+            boxes = (ROWS, WIDE_STEP), (COLS, WIDE_STEP)
             factors = [_Copied(out_dtype, (height, rank), box, 128) for height, box in zip(heights, boxes, strict=True)]
+        if variant.ending is not None:
+            shape = problem.tokens, cols * (1 + variant.ending.activation.gated)
+            factors[0] = _Copied(out_dtype, shape, (ROWS, WIDE_STEP), 128)
     else:
         by_rows, slabs = grouping == "rows", problem.slabs
         out = out._replace(shape=windows(rows if by_rows else rows * problem.groups, cols), box=(1, *out.box))
@@ -94,7 +103,7 @@ def _copied(problem: Problem | GroupedProblem) -> list[_Copied | None]:
     return [
         _Copied(a_dtype, (rows, depth), (ROWS, STEP), 128),
         _Copied(b_dtype, (cols, depth), (COLS, STEP), 128),
-        out,
+        out if variant.ending is None else None,
         _Copied(torch.float32, (rows * (depth // STEP),), (a_piece,), 0) if a_block == BLOCK_1D else None,
         _Copied(torch.float32, (cols * (depth // STEP),), (COLS,), 0) if b_block == BLOCK_1D else None,
         *factors,
@@ -103,14 +112,20 @@ def _copied(problem: Problem | GroupedProblem) -> list[_Copied | None]:
 
 def example_problem(variant: Variant) -> Problem | GroupedProblem:
     if variant.grouping == "none":
-        return Problem(*_CHECK_SIZES, variant, 0, (*_CHECK_SIZES[:2], _CHECK_RANK))
+        return Problem(*_CHECK_SIZES, variant, 0, (*_CHECK_SIZES[:2], _CHECK_RANK), _CHECK_SIZES[0])
     return GroupedProblem(*_CHECK_SIZES, variant, 2, 6)
 
 
 def parameter_codes(variant: Variant) -> list[str]:
-    """Each descriptor is a tensor map, its sizes and its strides. Five pointers, three sizes and a table follow."""
+    """A tensor map, sizes and strides for each descriptor. Then five pointers, three sizes, a table, any targets."""
     ranks = [len(each.shape) for each in _copied(example_problem(variant)) if each is not None]
-    return [*(code for rank in ranks for code in (driver.TENSOR_MAP, *"i" * rank, *"q" * rank)), *"QQQQQiiiQ"]
+    descriptors = [code for rank in ranks for code in (driver.TENSOR_MAP, *"i" * rank, *"q" * rank)]
+    return [*descriptors, *"QQQQQiiiQ", *"Q" * (0 if variant.ending is None else 2 * len(Target._fields))]
+
+
+def _example_target(dtype: torch.dtype) -> Target:
+    codes, floats, in_state = map(_compiler().pointer_to, (dtype, torch.float32, torch.float32), (True, True, False))
+    return Target(codes, floats, codes, floats, in_state, in_state, floats)
 
 
 def compile_for(variant: Variant) -> Any:
@@ -127,7 +142,9 @@ def compile_for(variant: Variant) -> Any:
     # Triton assumes that 16 divides a size if it divides the example. A count of rows or of groups can be any.
     sizes = _CHECK_SIZES if variant.grouping == "none" else (17, 16, 17)
     mode = Mode(SCALINGS[variant.blocks], variant.fast_accumulation, variant.bias, *variant[4:])
-    examples = [*descriptors, *pointers, *sizes, table, compiler.Record(mode)]
+    formats = () if variant.ending is None else variant.ending[1:]
+    targets = tuple(_example_target(E4M3 if each.mantissa_bits == 3 else E5M2) for each in formats)
+    examples = [*descriptors, *pointers, *sizes, table, targets, compiler.Record(mode)]
     return compiler.compile_kernel(_kernel().hopper_gemm_kernel, examples, {"num_warps": 4, "maxnreg": _REGISTERS})
 
 
@@ -183,13 +200,15 @@ class Gemm:
         left: int = 0,
         right: int = 0,
         peaks: int = 0,
+        *targets: int,
     ) -> None:
         of_a, of_b, of_out, of_a_strips, of_b_strips, of_left, of_right = self._descriptors
         strips = (of_a_strips and (a_scale, *of_a_strips)) + (of_b_strips and (b_scale, *of_b_strips))
-        factors = of_left and (left, *of_left, right, *of_right)
+        result = of_out and (out - self._before_out, *of_out)
+        factors = of_left and (left, *of_left) + (of_right and (right, *of_right))
         self._kernel.launch(
-            stream, self._programs, a, *of_a, b, *of_b, out - self._before_out, *of_out, *strips, *factors,
-            a_scale, b_scale, bias, peaks, counter if self.counter_bytes else 0, *self._sizes, table,
+            stream, self._programs, a, *of_a, b, *of_b, *result, *strips, *factors,
+            a_scale, b_scale, bias, peaks, counter if self.counter_bytes else 0, *self._sizes, table, *targets,
         )  # fmt: skip
 
 
@@ -238,6 +257,7 @@ def build(variant: Variant, device: torch.device, check: Check | None) -> driver
 
 def _slower_because(variant: Variant, cause: str) -> str:
     instead = "go to cuBLASLt, which is slower for some" if variant.grouping == "none" else "run group by group"
+    instead = instead if variant.ending is None else "leave an activation's backward to a pass of its own"
     return f"FP8 GEMMs {instead}, as the Hopper kernel cannot be used: {cause}"
 
 

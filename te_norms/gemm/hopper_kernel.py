@@ -9,9 +9,11 @@ scales and `b` has 128x128 or 1x128 ones. 1x128 scales travel through the ring w
 `MODE.grouping` only changes `hopper_schedule`, and cuts each store off at its group's last row.
 A low-rank term takes further stages: its 16-bit factors fill the same buffers, and add to the scaled totals.
 With `MODE.peaks`, the largest magnitude in each row of each tile is written too.
+With `MODE.ending`, the result is not stored, and goes on through `hopper_activation`.
 """
 
-from te_norms.gemm.hopper_ring import ONE_EACH, STAGES, Cursor, Operands, Ring, announced, copy_in
+from te_norms.gemm.hopper_activation import Work, through_activation
+from te_norms.gemm.hopper_ring import ONE_EACH, STAGES, WIDE_STEP, Cursor, Operands, Ring, announced, copy_in
 from te_norms.gemm.hopper_schedule import COLS, ROWS, TILE_FIELDS, Schedule, Tile, line_starts, steps_of
 from te_norms.gemm.hopper_store import Epilogue, store_half, store_peaks
 from te_norms.gemm.hopper_sums import (
@@ -64,7 +66,9 @@ def _multiply_tile(
     elif MODE.scaling == "row":
         across = gl.convert_layout(b_scale, ACROSS)[None, :]
         upper = upper * upper_scale[:, None] * across
-    if not MODE.low_rank:
+    if MODE.ending is not None:
+        upper = upper.to(epilogue.out.dtype)
+    elif not MODE.low_rank:
         upper = store_half(epilogue, upper, bias, tile, MODE, ROW)
     lower, at = finish(ring, at, unfinished, MODE, ROW)
     if MODE.scaling == "tensor":
@@ -74,7 +78,11 @@ def _multiply_tile(
     if MODE.low_rank:
         upper, lower, at = add_low_rank(ring, at, epilogue.rank, upper, lower, ROW)
         upper = store_half(epilogue, upper, bias, tile, MODE, ROW)
-    lower = store_half(epilogue, lower, bias, tile, MODE, ROW + HALF)
+    if MODE.ending is not None:
+        work = Work(ring, schedule, tile.row + ROW, tile.col, epilogue.targets[0], epilogue.targets[1])
+        at = through_activation(work, at, (upper, lower.to(upper.dtype)), MODE.ending, ROW)
+    else:
+        lower = store_half(epilogue, lower, bias, tile, MODE, ROW + HALF)
     if MODE.peaks:  # last, as the fence before a copy would wait for these stores
         rows = schedule.rows if MODE.grouping == "none" else gl.cdiv(epilogue.out.shape[0] - 1, 16) * 16
         peaks = epilogue.peaks + (tile.col // COLS).to(gl.int64) * rows + tile.row + ROW
@@ -89,8 +97,8 @@ def _multiply(epilogue: Epilogue, ring: Ring, schedule: Schedule, MODE: gl.const
     at = Cursor(gl.to_tensor(0), gl.to_tensor(0))
     begin_turns(MODE, ROW)
     tile = announced(ring, at, schedule, MODE)
-    # Strips leave no register for the addresses that the compiler would work out before the loop.
-    while condition(tile.row >= 0, disable_licm=MODE.scaling == "strips"):
+    # Strips and endings leave no register for the addresses that the compiler would work out before the loop.
+    while condition(tile.row >= 0, disable_licm=MODE.scaling == "strips" or MODE.ending is not None):
         if MODE.grouping == "none" or ROW == 0 or tile.height > ROW:
             at = _multiply_tile(epilogue, ring, at, schedule, tile, MODE, ROW)
         else:
@@ -129,6 +137,7 @@ def hopper_gemm_kernel(
     cols: gl.tensor,
     depth: gl.tensor,
     table: gl.tensor,
+    targets: gl.tuple,
     MODE: gl.constexpr,
 ) -> None:
     """The sizes of a matrix are multiples of 16."""
@@ -140,10 +149,10 @@ def hopper_gemm_kernel(
         b_buffers,
         a_buffers if a_strips is None else _buffers_for(a_strips, STAGES * ROWS // a_strips.block_type.shape[0]),
         b_buffers if b_strips is None else _buffers_for(b_strips, STAGES),
-        a_buffers if left is None else reinterpreted(a_buffers, left),
-        b_buffers if right is None else reinterpreted(b_buffers, right),
+        a_buffers if left is None else reinterpreted(a_buffers, left, (STAGES, ROWS, WIDE_STEP)),
+        b_buffers if right is None else reinterpreted(b_buffers, right, (STAGES, COLS, WIDE_STEP)),
     )
-    staging = _buffers_for(out, 2)
+    staging = buffers.left if out is None else _buffers_for(out, 2)
     ring = Ring(
         buffers,
         gl.allocate_shared_memory(gl.int32, (STAGES * TILE_FIELDS, 1), gl.SwizzledSharedLayout(1, 1, 1, [0])),
@@ -156,8 +165,9 @@ def hopper_gemm_kernel(
     hopper.fence_async_shared()
 
     schedule, rank = Schedule(rows, cols, depth, counter, table), depth if left is None else left.shape[1]
-    first = Epilogue(out, staging.index(0), a_scale, b_scale, bias, peaks, rank)
-    second = Epilogue(out, staging.index(1), a_scale, b_scale, bias, peaks, rank)
+    result = left if out is None else out
+    first = Epilogue(result, staging.index(0), a_scale, b_scale, bias, peaks, rank, targets)
+    second = Epilogue(result, staging.index(1), a_scale, b_scale, bias, peaks, rank, targets)
     gl.warp_specialize(
         [
             (_multiply, (first, ring, schedule, MODE, 0)),

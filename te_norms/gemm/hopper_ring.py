@@ -22,7 +22,7 @@ from te_norms.gemm.hopper_schedule import (
 )
 from te_norms.runtime.gluon import gl, jit, mbarrier, tma_load
 
-STAGES, RANK_STEP = gl.constexpr(4), gl.constexpr(hopper.RANK_STEP)
+STAGES, WIDE_STEP = gl.constexpr(4), gl.constexpr(hopper.WIDE_STEP)
 ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # an element for each thread of a warpgroup
 
 
@@ -33,7 +33,7 @@ class Operands(NamedTuple):
     b: gl.tensor
     a_strips: gl.tensor
     b_strips: gl.tensor
-    left: gl.tensor
+    left: gl.tensor  # or an activation's input
     right: gl.tensor
 
 
@@ -80,13 +80,31 @@ def announced(ring: Ring, at: Cursor, schedule: Schedule, MODE: gl.constexpr) ->
 
 @jit
 def _copy_factors_in(sources: Operands, ring: Ring, at: Cursor, tile: Tile) -> Cursor:
-    for start in range(0, sources.left.shape[1], RANK_STEP):
+    for start in range(0, sources.left.shape[1], WIDE_STEP):
         full = ring.full.index(at.stage)
         mbarrier.wait(ring.empty.index(at.stage), at.phase)
         mbarrier.expect(full, (ROWS + COLS) * STEP)
         tma_load(sources.left, (tile.row, start), full, ring.buffers.left.index(at.stage))
         tma_load(sources.right, (tile.col, start), full, ring.buffers.right.index(at.stage))
         at = advance(at)
+    return at
+
+
+@jit
+def _copy_hidden_in(
+    sources: Operands, ring: Ring, at: Cursor, tile: Tile, width: gl.tensor, GATED: gl.constexpr
+) -> Cursor:
+    """The tile's part of an activation's input, as `hopper_activation` expects it."""
+    for start in range(tile.col, tile.col + COLS, WIDE_STEP):
+        for half in gl.static_range(2):
+            full = ring.full.index(at.stage)
+            mbarrier.wait(ring.empty.index(at.stage), at.phase)
+            if GATED or half == 0:
+                mbarrier.expect(full, ROWS * STEP)
+                tma_load(sources.left, (tile.row, start + half * width), full, ring.buffers.left.index(at.stage))
+            else:
+                mbarrier.arrive(full)
+            at = advance(at)
     return at
 
 
@@ -117,6 +135,8 @@ def copy_in(sources: Operands, ring: Ring, schedule: Schedule, MODE: gl.constexp
             at = advance(at)
         if MODE.low_rank:
             at = _copy_factors_in(sources, ring, at, tile)
+        if MODE.ending is not None:
+            at = _copy_hidden_in(sources, ring, at, tile, schedule.cols, MODE.ending.activation.gated)
         number = tile_after(schedule, number)
     _announce(ring, at, (-1,))
     mbarrier.arrive(ring.full.index(at.stage))

@@ -17,10 +17,11 @@ class Epilogue(NamedTuple):
     bias: gl.tensor
     peaks: gl.tensor
     rank: gl.tensor
+    targets: gl.tuple  # of an ending
 
 
 @jit
-def _left_and_right(values: gl.tensor) -> gl.tuple:
+def left_and_right(values: gl.tensor) -> gl.tuple:
     """The halves of a product. Each thread holds the same places in both."""
     return gl.split(gl.permute(gl.reshape(values, (values.shape[0], 2, values.shape[1] // 2)), (0, 2, 1)))
 
@@ -30,7 +31,7 @@ def _copy_out(epilogue: Epilogue, values: gl.tensor, corner: gl.tuple, col: gl.t
     WIDTH: gl.constexpr = values.shape[1]
     BOX: gl.constexpr = epilogue.buffer.shape[len(corner)]
     if WIDTH > BOX:
-        left, right = _left_and_right(values)
+        left, right = left_and_right(values)
         _copy_out(epilogue, left, corner, col)
         _copy_out(epilogue, right, corner, col + WIDTH // 2)
     else:
@@ -72,7 +73,7 @@ def _peak_bits(values: gl.tensor) -> gl.tensor:
     """Of each row of 16-bit `values`. They order as the magnitudes do, with NaN on top."""
     if values.shape[1] > 8:  # a thread then has several pairs in a row, and one instruction compares two pairs
         PTX: gl.constexpr = _larger_magnitudes_ptx(values.dtype == gl.bfloat16)
-        larger = gl.inline_asm_elementwise(PTX, "=r,r,r", _left_and_right(values), values.dtype, is_pure=True, pack=2)
+        larger = gl.inline_asm_elementwise(PTX, "=r,r,r", left_and_right(values), values.dtype, is_pure=True, pack=2)
         return _peak_bits(larger)
     else:
         return gl.max(values.to(gl.int16, bitcast=True).to(gl.int32) & 0x7FFF, 1)

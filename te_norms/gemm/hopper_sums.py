@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 
 from te_norms.gemm import hopper as host
-from te_norms.gemm.hopper_ring import RANK_STEP, Cursor, Ring, advance
+from te_norms.gemm.hopper_ring import WIDE_STEP, Cursor, Ring, advance
 from te_norms.gemm.hopper_schedule import COLS, ROWS
 from te_norms.runtime.gluon import barrier, gl, hopper, jit, mbarrier
 
@@ -181,7 +181,7 @@ def add_low_rank(
     ring: Ring, at: Cursor, rank: gl.tensor, upper: gl.tensor, lower: gl.tensor, ROW: gl.constexpr
 ) -> gl.tuple:
     upper, lower = gl.convert_layout(upper, LOW_RANK_LAYOUT, True), gl.convert_layout(lower, LOW_RANK_LAYOUT, True)
-    for _ in range(0, rank, RANK_STEP):
+    for _ in range(0, rank, WIDE_STEP):
         mbarrier.wait(ring.full.index(at.stage), at.phase)
         left, right = ring.buffers.left.index(at.stage), ring.buffers.right.index(at.stage).permute((1, 0))
         first = hopper.warpgroup_mma(left.slice(ROW, HALF), right, upper, is_async=True)

@@ -56,7 +56,7 @@ def _is_aligned(tensor: Tensor) -> bool:
     return not with_own_memory(tensor).data_ptr() % 16
 
 
-def _aligned(operand: Operand, depth: int, pad: int) -> Operand:
+def as_gemm_reads(operand: Operand, depth: int, pad: int) -> Operand:
     """`operand` with the sizes and layouts that the GEMMs demand. What the modules produce already has them."""
     spec, data, scale_inv = operand
     rows = round_up(data.shape[0], pad)
@@ -174,7 +174,7 @@ def _on_fp8_units(
     on_hopper = is_direct(a.data.device)
     if not on_hopper and BLOCK_2D in (a.spec.block, b.spec.block) and a.spec.dtype != b.spec.dtype:
         depth = round_up(depth, _SQUARES_DEPTH)
-    a, *parts = [_aligned(operand, depth, pad) for operand in (a, *parts)]
+    a, *parts = [as_gemm_reads(operand, depth, pad) for operand in (a, *parts)]
     if route == "row" and not capabilities(a.data.device).block_gemm:
         dtype = torch.bfloat16  # all that torch's per-row kernel writes, except on Hopper
 

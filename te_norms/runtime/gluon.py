@@ -25,10 +25,13 @@ __all__ = [
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+_RENAMED_VIEW = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
 
 
 @jit
-def reinterpreted(buffers: gl.tensor, source: tma.tensor_descriptor) -> gl.tensor:
-    """The same shared memory, as buffers for the boxes of `source`, which have as many bytes."""
-    SHAPE: gl.constexpr = source.block_type.shape
-    return buffers._reinterpret(source.dtype, (buffers.shape[0], SHAPE[0], SHAPE[1]), source.layout)
+def reinterpreted(buffers: gl.tensor, like: gl.tensor, SHAPE: gl.constexpr) -> gl.tensor:
+    """The same shared memory, with the dtype and the layout of `like`: other buffers, or a descriptor."""
+    if _RENAMED_VIEW:
+        return buffers.reinterpret(like.dtype, SHAPE, like.layout)
+    else:
+        return buffers._reinterpret(like.dtype, SHAPE, like.layout)

@@ -42,9 +42,9 @@ TILES: dict[str, dict[str, tuple[Any, ...]]] = {
     "gated_backward": {
         "both": (32, 64, 4),
         "both_128": (128, 128, 2, 16, 128),
-        "both_lines": (32, 64, 2),
+        "both_lines": (32, 64, 4),
         "measure": (16, 128, 4),
-        "measure_lines": (32, 64, 2),
+        "measure_lines": (64, 128, 1, 4),
     },
     "grouped_cast": {"both": (64, 128, 4), "both_128": (128, 128, 8, 0, 128)},
     "grouped_gated": {"rows": (16, 128, 4), "rows_128": (128, 128, 8)},

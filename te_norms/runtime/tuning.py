@@ -19,7 +19,7 @@ class Tile(NamedTuple):
     rows: int
     cols: int
     warps: int
-    strip: int = 0  # where a tile would spill, programs take strips of it this thick, each for one direction
+    strip: int = 0  # where a tile would spill, it is taken in strips this thick: see `TileGrid`
     registers: int | None = None  # a cap for each thread; the compiler does not aim at any occupancy
 
     def with_width(self, cols: int) -> "Tile":

@@ -33,7 +33,6 @@ from te_norms.quantization.outputs import Matrix, Request
 from te_norms.quantization.peaks import SEGMENT, WithPeaks, peaks_of, peaks_shape, unknown_peaks
 from te_norms.quantization.spec import Spec
 from te_norms.routing.sorting import groups_from_choices
-from te_norms.runtime.device import capabilities
 from te_norms.runtime.launch import Launch
 from te_norms.runtime.replay import forget_recordings, without_replays
 from te_norms.testing.memory import GuardedMemory
@@ -167,16 +166,6 @@ def test_segments_that_the_peaks_rule_out_are_not_read(kernel_device):
     source, amax = with_peaks(x), x.max().float()
     x[3, -1] = 100
     assert searched_forward(act, request_for(BF16), source).scale_inv == 1 / (torch.full_like(amax, 57344) / amax)
-
-
-@pytest.fixture
-def hopper(kernel_device):
-    from tests.support.simulated_gpu import simulated_hopper
-
-    if kernel_device.type == "cuda" and not capabilities(kernel_device).block_gemm:
-        pytest.skip("needs Hopper")
-    with simulated_hopper() if kernel_device.type == "cpu" else contextlib.nullcontext():
-        yield kernel_device
 
 
 @pytest.mark.parametrize(("heights", "rank", "dtype"), [((256,), 0, FP16), ((128, 256), 16, BF16)], ids=str)

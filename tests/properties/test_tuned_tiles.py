@@ -19,7 +19,7 @@ from te_norms.quantization.outputs import Request, allocate
 from te_norms.rope.dispatch import heads_backward
 from te_norms.rope.types import Heads
 from te_norms.runtime.tuned import ROW_TILES, TILES
-from te_norms.runtime.tuning import MAX_HELD_WIDTHS, MAX_RESIDENT_WIDTH
+from te_norms.runtime.tuning import MAX_HELD_WIDTHS, MAX_RESIDENT_WIDTH, forcing
 from te_norms.testing.memory import GuardedMemory
 from te_norms.testing.properties import groups
 from te_norms.testing.properties.casting import Delayed, assert_outputs
@@ -137,6 +137,16 @@ def test_transposed_bytes_of_groups(kernel_device, setup):
         groups.grouped_activation_equals_oracle(trial, setup, "swiglu", routed=True, width=640)
 
     assert run_trials(check, kernel_device, 3, SEED)
+
+
+def test_groups_that_are_measured_in_a_launch_of_their_own(kernel_device):
+    """As off Hopper. Each program of that launch then takes several strips."""
+
+    def check(trial):
+        groups.grouped_activation_equals_oracle(trial, "rowwise", "swiglu", routed=True, width=128)
+
+    with mock.patch("te_norms.quantization.tiles._ORDERED_TARGETS", ()), forcing({}):
+        assert run_trials(check, kernel_device, 2, SEED)
 
 
 @pytest.mark.gpu

@@ -19,13 +19,14 @@ from te_norms.activations.search_kernel import search
 from te_norms.activations.types import ACTIVATIONS
 from te_norms.adapters.types import Pair, Placement
 from te_norms.gemm import grouped, grouped_plain, hopper
-from te_norms.gemm.problem import Variant
+from te_norms.gemm.problem import Ending, Variant
 from te_norms.modules.block.adapter import Adapter
 from te_norms.quantization.cast import cast_stack
 from te_norms.quantization.groups import tables_for
 from te_norms.quantization.outputs import Request
 from te_norms.quantization.peaks import WithPeaks, unknown_peaks
-from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, ROW, TENSOR
+from te_norms.quantization.sink import store_format
+from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, ROW, TENSOR, Spec
 from te_norms.quantization.weight import FP8Weight
 from te_norms.routing import sorting
 from te_norms.runtime import building, compiler, driver
@@ -150,15 +151,26 @@ def run_every_family(recipes, tokens):
         te.poly_norm(rows, torch.ones(3, requires_grad=True), torch.ones(1, requires_grad=True)).sum().backward()
 
 
-def check_hopper_gemm():
-    """It must use the FP8 tensor cores, not spill, and agree with the host on its parameters."""
+def hopper_variants():
     with_groups = ((TENSOR, TENSOR), "rows"), ((BLOCK_1D, BLOCK_1D), "depth")
     for blocks, grouping in (*[(blocks, "none") for blocks in hopper.SCALINGS], *with_groups):
         fast = blocks[0] == TENSOR
         dtypes = torch.float8_e5m2, torch.float8_e4m3fn, torch.float32 if blocks[0] == ROW else torch.bfloat16
         variant = Variant(dtypes, blocks, fast, fast, grouping, low_rank=grouping == "none" and blocks[1] == BLOCK_2D)
-        variant = variant._replace(peaks=fast)
-        compiled = hopper.compile_for(variant)
+        yield variant._replace(peaks=fast)
+    for name, blocks, sums in (("gelu", (TENSOR, TENSOR), torch.float32), ("swiglu", (BLOCK_1D, BLOCK_2D), None)):
+        request = Request(torch.bfloat16, False, Spec(torch.float8_e4m3fn, blocks[0], "pow2"), True, True, 128, sums)
+        requests = request, request._replace(rowwise=False, sum_dtype=None)
+        ending = Ending(
+            ACTIVATIONS[name], *[store_format(each, True, target_capabilities("sm_90")) for each in requests]
+        )
+        yield Variant((*[torch.float8_e4m3fn] * 2, torch.bfloat16), blocks, False, False, ending=ending)
+
+
+def check_hopper_gemm():
+    """It must use the FP8 tensor cores, not spill, and agree with the host on its parameters."""
+    for variant in hopper_variants():
+        compiled, blocks = hopper.compile_for(variant), variant.blocks
         code = machine_code(compiled)
         assert "QGMMA" in code and "LDL" not in code, blocks
         compiler.load(compiled, hopper.parameter_codes(variant))

@@ -11,11 +11,15 @@ from unittest import mock
 
 import torch
 
+from te_norms.activations import torch_path
 from te_norms.gemm import cublas, direct, grouped, hopper, matmul
-from te_norms.gemm.problem import Problem
+from te_norms.gemm.problem import Problem, Target
 from te_norms.quantization import reference
+from te_norms.quantization.formats import E4M3, E5M2
 from te_norms.quantization.groups import BAND_FIELDS, BOUND_FIELDS, SLAB
+from te_norms.quantization.outputs import Outputs, Request, allocate, write_outputs
 from te_norms.quantization.peaks import peaks_of, peaks_shape
+from te_norms.quantization.sink import PAIRWISE_ROWS
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, TENSOR, Spec
 from te_norms.runtime import building, compiler, driver, launch
 from te_norms.runtime.device import assume_capabilities, target_capabilities
@@ -73,7 +77,7 @@ def _arguments(example, values):
 
 
 def _multiply(problem, a, a_scale, b, b_scale, bias, out, factors=(), peaks=0):
-    rows, cols, depth, variant, out_stride, _ = problem
+    rows, cols, depth, variant, out_stride = problem[:5]
 
     def values(data, scales, lines, dtype, block):
         shape = Spec(dtype, block).scale_shape(lines, depth)
@@ -95,6 +99,34 @@ def _multiply(problem, a, a_scale, b, b_scale, bias, out, factors=(), peaks=0):
     memory.as_strided((rows, cols), (out_stride or cols, 1)).copy_(total)
     if peaks:
         at_address(peaks, variant.dtypes[2], *peaks_shape(rows, cols)).copy_(peaks_of(total))
+
+
+def _write_target(values, fmt, target):
+    spec = Spec(E4M3 if fmt.mantissa_bits == 3 else E5M2, (fmt.block_rows, fmt.block_cols), fmt.rule)
+    request = Request(getattr(torch, fmt.dtype), False, spec, fmt.rowwise, fmt.columnwise, fmt.pad)
+    out = Outputs(
+        None,
+        *[
+            like
+            if like is None
+            else at_address(address, like.dtype, like.numel()).as_strided(like.shape, like.stride())
+            for address, like in zip(target[:4], allocate(request, values.shape, values.device)[1:5], strict=True)
+        ],
+    )
+    state = [at_address(address, torch.float32) if address else None for address in (target.given_scale, target.amax)]
+    write_outputs(values, request._replace(ends_step=fmt.least_amax_bits > 0), out, *state)
+    if fmt.sums:
+        sums = torch.stack([part.float().sum(0) for part in values.to(request.dtype).split(PAIRWISE_ROWS)])
+        at_address(target.partial_sums, torch.float32, *sums.shape).copy_(sums)
+
+
+def _multiply_to_ending(problem, operands, x, addresses):
+    (act, *formats), count = problem.variant.ending, len(Target._fields)
+    dy = torch.empty(problem.rows, problem.cols, dtype=x.dtype)
+    _multiply(problem, *operands, dy.data_ptr())
+    results = torch_path.backward(act, dy[: len(x)], x, None, None), torch_path.forward(act, x, None, None)
+    for values, fmt, own in zip(results, formats, (addresses[:count], addresses[count:]), strict=True):
+        _write_target(values, fmt, Target(*own))
 
 
 def _multiply_groups(variant, a, a_scale, b, b_scale, bias, out, peaks, sizes, table):
@@ -144,10 +176,14 @@ def simulated_hopper():
                 at_address(values[index - 1], variant.dtypes[2], *values[index + 1 : index + 3])
                 for index in (maps[-2:] if variant.low_rank else ())
             ]
-            a_scale, b_scale, bias, peaks, counter, *sizes, table = values[-9:]
+            end = len(values) - (2 * len(Target._fields) if variant.ending else 0)
+            a_scale, b_scale, bias, peaks, counter, *sizes, table = values[end - 9 : end]
             assert not counter or at_address(counter, torch.int32).add_(1).item() == 1
             operands = a, a_scale, b, b_scale, bias
-            if variant.grouping == "none":
+            if variant.ending:
+                x = at_address(values[maps[-1] - 1], variant.dtypes[2], *values[maps[-1] + 1 : maps[-1] + 3])
+                _multiply_to_ending(Problem(*sizes, variant), operands, x, values[end:])
+            elif variant.grouping == "none":
                 _multiply(Problem(*sizes, variant, values[maps[2] + 3]), *operands, out, factors, peaks)
             else:
                 windows, height, cols = values[maps[2] + 1 : maps[2] + 4]
