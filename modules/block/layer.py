@@ -247,7 +247,8 @@ class InputGradient(NamedTuple):
 
     def through_activation(self, chain: Chain, x: Tensor, scale: Tensor | None, slot: Slot) -> ActivationGradients:
         """Only for a layer that has no adapters, groups or sharding."""
-        count_product(self.rows.size, *self.saved.weight_shape)
+        outputs, inputs = self.saved.weight_shape
+        count_product(self.rows.size, inputs, outputs)
         gradient = Matrix(self.gradient.data, self.gradient.scale_inv)
         return gradient_through_activation(chain, gradient, self._weight(), x, scale, slot)
 

@@ -34,7 +34,7 @@ class Work(NamedTuple):
     row: gl.tensor  # the warpgroup's corner
     col: gl.tensor
     target: gl.tuple  # of the activation's input gradient
-    side_target: gl.tuple  # and of its result
+    y_target: gl.tuple  # and of its result
 
 
 @jit
@@ -92,7 +92,7 @@ def _cast_blocks(work: Work, at: Cursor, ENDING: gl.constexpr, ROW: gl.constexpr
             cast_columns(dx, _place(work, 0, side, half, HALVES), work.target, ENDING.gradient)
         if ENDING.rebuilt.columnwise:
             y = _product_buffer(ring, at.stage, 0, 2 * HALF, ROW)
-            cast_columns(y, _place(work, 0, side, 0, 1), work.side_target, ENDING.rebuilt)
+            cast_columns(y, _place(work, 0, side, 0, 1), work.y_target, ENDING.rebuilt)
         at = _give_back(ring, at)
     return at
 
@@ -105,7 +105,7 @@ def through_activation(work: Work, at: Cursor, product: gl.tuple, ENDING: gl.con
     IN_BLOCKS: gl.constexpr = ENDING.gradient.block_rows > 0
     ring, start, is_first = work.ring, at, work.row + work.col == 0
     scale = given_scale(work.target, is_first, ENDING.gradient)
-    side_scale = given_scale(work.side_target, is_first, ENDING.rebuilt)
+    y_scale = given_scale(work.y_target, is_first, ENDING.rebuilt)
     upper, upper_right = left_and_right(product[0])
     lower, lower_right = left_and_right(product[1])
     amax = largest_in_threads(gl.zeros((HALF, WIDE_STEP), gl.float32, BOTH_WAYS))
@@ -132,7 +132,7 @@ def through_activation(work: Work, at: Cursor, product: gl.tuple, ENDING: gl.con
                     cast_with_scale(dx, scale, _place(work, down, side, half, HALVES), work.target, ENDING.gradient)
             if not IN_BLOCKS:
                 y = round_to(y, ENDING.rebuilt.dtype)
-                cast_with_scale(y, side_scale, _place(work, down, side, 0, 1), work.side_target, ENDING.rebuilt)
+                cast_with_scale(y, y_scale, _place(work, down, side, 0, 1), work.y_target, ENDING.rebuilt)
             elif ENDING.rebuilt.columnwise:
                 of_product.store(y.to(upper.dtype))
         at = advance(second) if IN_BLOCKS else _give_back(ring, at)

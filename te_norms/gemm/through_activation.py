@@ -27,12 +27,12 @@ from te_norms.runtime.layouts import leaves
 from te_norms.runtime.ops import lazy_module
 from te_norms.runtime.replay import is_rehearsal
 from te_norms.runtime.shapes import aligned, ceil_div, with_own_memory
-from te_norms.runtime.steps import empty
+from te_norms.runtime.steps import empty, launched_together
 
 _reduce = lazy_module("te_norms.runtime.reduce")
 
 _MOST_ROWS = 2**26  # the offsets within a tile of a transposed result have 32 bits
-_CHECK_SIZES = 600, 384, 656
+_CHECK_ROWS, _CHECK_DEPTH = 300, 272
 
 
 class Chain(NamedTuple):
@@ -68,11 +68,11 @@ def _in_one_launch(chain: Chain, variant: Variant, kernel: Function | None, tens
     if dx.column_sums is not None:
         partials = empty((1, ceil_div(x.shape[0], PAIRWISE_ROWS), x.shape[1]), torch.float32, x.device)
     target = Target(dx.data, dx.scale_inv, dx.data_t, dx.scale_inv_t, slot.scale, slot.amax, partials)
-    side_target = Target(None, y.scale_inv, y.data_t, y.scale_inv_t, rebuild_scale)
+    rebuilt = Target(None, y.scale_inv, y.data_t, y.scale_inv_t, rebuild_scale)
     if kernel is not None:  # a recording goes on while it compiles
         problem = Problem(rows, cols, depth, variant, tokens=x.shape[0])
         operands = *map(with_own_memory, (*left[1:], *right[1:])), None
-        direct.launch(problem, kernel, operands, None, (aligned(x), None, None, *target, *side_target))
+        direct.launch(problem, kernel, operands, None, (aligned(x), None, None, *target, *rebuilt))
     if partials is not None:
         _reduce().sum_partials(partials, (dx.column_sums,))
     return grads
@@ -80,7 +80,8 @@ def _in_one_launch(chain: Chain, variant: Variant, kernel: Function | None, tens
 
 def disagreement(chain: Chain, variant: Variant, kernel: Function, device: torch.device) -> str | None:
     """Takes small random matrices through `kernel`, and through the two ops. Returns how the results differ."""
-    (rows, cols, depth), generator = _CHECK_SIZES, torch.Generator().manual_seed(0)
+    rows, depth, generator = _CHECK_ROWS, _CHECK_DEPTH, torch.Generator().manual_seed(0)
+    cols = hopper.COLS * capabilities(device).multiprocessors  # so that each program takes a second tile
 
     def drawn(*shape: int) -> Tensor:
         """Small integers, so that every order of summing gives the same result."""
@@ -94,9 +95,11 @@ def disagreement(chain: Chain, variant: Variant, kernel: Function, device: torch
     scale, results = torch.full((1,), 0.75, dtype=torch.float32, device=device), []
     for run in (functools.partial(_in_two_steps, chain), functools.partial(_in_one_launch, chain, variant, kernel)):
         slot = Slot(scale, torch.zeros_like(scale)) if chain.product.route == "tensor" else Slot()
-        grads = run(_Tensors(a, b, x, slot.scale, slot))
-        results.append([each.float() for each in leaves((grads, slot)) if each is not None])
-    return None if all(map(torch.equal, *results)) else "its result differs from that of the activation's own kernel"
+        with launched_together("sums"):  # or a backward pass around this would hold them back
+            grads = run(_Tensors(a, b, x, slot.scale, slot))
+        results.append([each for each in leaves((grads, slot)) if each is not None])
+    agree = all(torch.equal(first.float(), second.float()) for first, second in zip(*results, strict=True))
+    return None if agree else "its result differs from that of the activation's own kernel"
 
 
 def can_be_one_kernel(chain: Chain, delayed: bool) -> bool:
@@ -120,7 +123,8 @@ def gradient_through_activation(
     tensors, width = _Tensors(a, b, x, rebuild_scale, slot), x.shape[1] // (1 + act.gated)
     is_eager = not dispatch_mode_count() and holds_data(x) and matmul.is_direct(device)
     has_scales = product.route != "tensor" or (slot.scale is not None and slot.amax is not None)
-    if is_eager and has_scales and a.data.numel() and width % hopper.COLS == 0 and x.shape[0] <= _MOST_ROWS:
+    fits = a.data.numel() and width % hopper.COLS == 0 and x.shape[0] <= _MOST_ROWS
+    if is_eager and has_scales and fits and x.dtype == product.out_dtype:  # a saved-tensor hook may change that
         able = capabilities(device)
         ending = Ending(act, store_format(request, slot.amax is not None, able), store_format(rebuild, False, able))
         dtypes, blocks = (product.a.dtype, product.b.dtype, product.out_dtype), (product.a.block, product.b.block)

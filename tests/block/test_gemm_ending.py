@@ -26,6 +26,7 @@ from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, Spec
 from te_norms.runtime import building
 from te_norms.runtime.layouts import leaves
 from te_norms.runtime.replay import forget_recordings, without_replays
+from te_norms.runtime.steps import launched_together
 from te_norms.testing.memory import GuardedMemory
 from tests.support import relative_error
 
@@ -88,6 +89,13 @@ def test_an_ending_gives_what_the_two_ops_give(hopper, name, options):
     check_chain(chain, a, b, x.T.contiguous().T)  # as a saved-tensor hook may return it
 
 
+def test_an_input_that_a_hook_has_widened_is_read_as_it_is(hopper):
+    chain = chain_for("swiglu", rule="pow2")
+    a, b, x = drawn(chain, 5, 128, 40, hopper)
+    wide, narrow = (gradient_through_activation(chain, a, b, each, None, Slot()).input for each in (x.float(), x))
+    assert relative_error(wide.data.float(), narrow.data.float()) < 0.01
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "options"),
@@ -138,15 +146,16 @@ def test_an_ending_reaches_rows_past_32_bits(hopper):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rule", [None, "pow2"])
-def test_the_check_for_untested_releases_tells_a_wrong_ending_from_a_right_one(hopper, rule):
-    chain = chain_for("swiglu", rule=rule)
+@pytest.mark.parametrize("options", [{"sums": FP32}, {"rule": "pow2"}], ids=str)
+def test_the_check_for_untested_releases_tells_a_wrong_ending_from_a_right_one(hopper, options):
+    chain = chain_for("swiglu", **options)
     with mock.patch.object(host, "kernel_for", wraps=host.kernel_for) as asked:
         check_chain(chain, *drawn(chain, 37, 128, 40, hopper))
     variant, device, _ = asked.call_args_list[0].args
     kernel = host.kernel_for(variant, device)
-    assert through_activation.disagreement(chain, variant, kernel, device) is None
-    assert "differs" in through_activation.disagreement(chain_for("geglu", rule=rule), variant, kernel, device)
+    with launched_together("sums"):  # as in a backward pass
+        assert through_activation.disagreement(chain, variant, kernel, device) is None
+    assert "differs" in through_activation.disagreement(chain_for("geglu", **options), variant, kernel, device)
 
 
 def mlp(recipe, *sizes, **options):
@@ -232,3 +241,6 @@ def test_compiling_and_recomputing_change_no_bit(hopper, recipe):
     expected = trained(module, x)
     for other in (compiled, recomputed):
         assert all(map(torch.equal, trained(other, x), expected))
+    assert launches_of(lambda: trained(recomputed, x, steps=1))[1] == 1
+    # A graph cannot know that its delayed scales are set.
+    assert launches_of(lambda: trained(compiled, x, steps=1))[1] == (recipe == "blockwise")
