@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 from te_norms.gemm import stage
+from te_norms.modules.block import layer
 from te_norms.runtime.internals import tree_flatten
 from te_norms.runtime.replay import without_replays
 
@@ -24,14 +25,15 @@ def fp8_gemms():
         def count(product, *arguments):
             operands = [each for each in tree_flatten(arguments)[0] if torch.is_tensor(each) and each.itemsize == 1]
             result = multiply(product, *arguments)
-            routes[product.route] += result is not None and len(operands) >= 2
+            routes[getattr(product, "product", product).route] += result is not None and len(operands) >= 2
             return result
 
         return count
 
     names = "fp8_matmul", "fp8_matmul_parts", "fp8_matmul_with_peaks"
     with mock.patch.multiple(stage, **{name: counting(getattr(stage, name)) for name in names}), without_replays():
-        yield routes
+        with mock.patch.object(layer, "gradient_through_activation", counting(layer.gradient_through_activation)):
+            yield routes
 
 
 def run_python(*arguments, cwd):

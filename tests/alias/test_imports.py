@@ -76,7 +76,8 @@ def test_a_new_public_name_is_served_with_its_path(unaliased, monkeypatch):
         ("import transformer_engine as t; t.pytorch.initialize_ub", AttributeError, ".pytorch.initialize_ub"),
     ],
 )
-def test_a_missing_name_says_why(theirs, code, error, missing):
+def test_a_missing_name_says_why(theirs, monkeypatch, code, error, missing):
+    monkeypatch.delitem(sys.modules, "transformer_engine_torch", raising=False)  # a test of the real one leaves it
     with pytest.raises(error) as raised:
         exec(code, {})
     assert str(raised.value) == f"{LACKS}transformer_engine{missing}"
