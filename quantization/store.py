@@ -1,4 +1,4 @@
-"""The one quantizing store, which every kernel that produces a tensor ends with.
+"""The quantizing store, which every Triton kernel that produces a tensor ends with. Gluon's is `hopper_casts.py`.
 
 `sink` holds the pointers and `FORMAT` says what this launch does with them; both are described in `sink.py`.
 """

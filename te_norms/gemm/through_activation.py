@@ -20,7 +20,7 @@ from te_norms.quantization.outputs import Matrix, Request
 from te_norms.quantization.sink import PAIRWISE_ROWS, store_format
 from te_norms.quantization.slots import Slot
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, Spec
-from te_norms.runtime.device import capabilities, holds_data
+from te_norms.runtime.device import Capabilities, capabilities, holds_data
 from te_norms.runtime.driver import Function
 from te_norms.runtime.internals import dispatch_mode_count
 from te_norms.runtime.layouts import leaves
@@ -115,20 +115,25 @@ def can_be_one_kernel(chain: Chain, delayed: bool) -> bool:
     return product.route == "block" and product.b.block == BLOCK_2D and in_strips and request.sum_dtype is None
 
 
+@functools.cache
+def _variant(chain: Chain, records: bool, device: Capabilities) -> Variant:
+    product, act, request, rebuild = chain
+    ending = Ending(act, store_format(request, records, device), store_format(rebuild, False, device))
+    dtypes, blocks = (product.a.dtype, product.b.dtype, product.out_dtype), (product.a.block, product.b.block)
+    return Variant(dtypes, blocks, False, product.fast_accumulation, ending=ending)
+
+
 def gradient_through_activation(
     chain: Chain, a: Matrix, b: Matrix, x: Tensor, rebuild_scale: Tensor | None, slot: Slot
 ) -> ActivationGradients:
     """`activation_backward` of the matrix `x`, whose gradient is `a @ b.T`. The chain `can_be_one_kernel`."""
-    (product, act, request, rebuild), device = chain, x.device
+    product, act, device = chain.product, chain.act, x.device
     tensors, width = _Tensors(a, b, x, rebuild_scale, slot), x.shape[1] // (1 + act.gated)
     is_eager = not dispatch_mode_count() and holds_data(x) and matmul.is_direct(device)
     has_scales = product.route != "tensor" or (slot.scale is not None and slot.amax is not None)
     fits = a.data.numel() and width % hopper.COLS == 0 and x.shape[0] <= _MOST_ROWS
     if is_eager and has_scales and fits and x.dtype == product.out_dtype:  # a saved-tensor hook may change that
-        able = capabilities(device)
-        ending = Ending(act, store_format(request, slot.amax is not None, able), store_format(rebuild, False, able))
-        dtypes, blocks = (product.a.dtype, product.b.dtype, product.out_dtype), (product.a.block, product.b.block)
-        variant = Variant(dtypes, blocks, False, product.fast_accumulation, ending=ending)
+        variant = _variant(chain, slot.amax is not None, capabilities(device))
         kernel = hopper.kernel_for(variant, device, functools.partial(disagreement, chain))
         if kernel is not None or is_rehearsal():
             return _in_one_launch(chain, variant, kernel, tensors)
