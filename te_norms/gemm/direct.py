@@ -35,7 +35,7 @@ def suits_own_kernel(problem: Problem, multiprocessors: int) -> bool:
         return False
     if max(rows, cols) * depth >= 2**37:  # scales have 32-bit indices
         return False
-    return work <= _BRIEF or variant.peaks or not variant.fast_accumulation
+    return work <= _BRIEF or variant.peaks or variant.ending is not None or not variant.fast_accumulation
 
 
 class _WithUnknownPeaks:

@@ -27,6 +27,7 @@ from te_norms.runtime.layouts import leaves
 from te_norms.runtime.ops import lazy_module
 from te_norms.runtime.replay import is_rehearsal
 from te_norms.runtime.shapes import aligned, ceil_div, with_own_memory
+from te_norms.runtime.sizes import derived
 from te_norms.runtime.steps import empty, launched_together
 
 _reduce = lazy_module("te_norms.runtime.reduce")
@@ -58,9 +59,14 @@ def _in_two_steps(chain: Chain, tensors: _Tensors) -> ActivationGradients:
     return activation_backward(*chain[1:], dy, x, None, None, rebuild_scale, *slot)
 
 
+def _problem(variant: Variant, tensors: _Tensors) -> Problem:
+    rows, depth = tensors.a.data.shape
+    return Problem(rows, tensors.b.data.shape[0], depth, variant, tokens=tensors.x.shape[0])
+
+
 def _in_one_launch(chain: Chain, variant: Variant, kernel: Function | None, tensors: _Tensors) -> ActivationGradients:
     (product, act, request, rebuild), (a, b, x, rebuild_scale, slot) = chain, tensors
-    (rows, depth), cols = a.data.shape, b.data.shape[0]
+    problem = _, cols, depth, *_ = _problem(variant, tensors)
     left = matmul.as_gemm_reads(matmul.Operand(product.a, *a), depth, request.pad)
     right = matmul.as_gemm_reads(matmul.Operand(product.b, *b), depth, request.pad)
     dx, y = grads = allocate_gradients(act, request, rebuild, x.shape[:-1], cols, x.device)
@@ -70,7 +76,6 @@ def _in_one_launch(chain: Chain, variant: Variant, kernel: Function | None, tens
     target = Target(dx.data, dx.scale_inv, dx.data_t, dx.scale_inv_t, slot.scale, slot.amax, partials)
     rebuilt = Target(None, y.scale_inv, y.data_t, y.scale_inv_t, rebuild_scale)
     if kernel is not None:  # a recording goes on while it compiles
-        problem = Problem(rows, cols, depth, variant, tokens=x.shape[0])
         operands = *map(with_own_memory, (*left[1:], *right[1:])), None
         direct.launch(problem, kernel, operands, None, (aligned(x), None, None, *target, *rebuilt))
     if partials is not None:
@@ -133,8 +138,11 @@ def gradient_through_activation(
     has_scales = product.route != "tensor" or (slot.scale is not None and slot.amax is not None)
     fits = a.data.numel() and width % hopper.COLS == 0 and x.shape[0] <= _MOST_ROWS
     if is_eager and has_scales and fits and x.dtype == product.out_dtype:  # a saved-tensor hook may change that
-        variant = _variant(chain, slot.amax is not None, capabilities(device))
+        able = capabilities(device)
+        variant = _variant(chain, slot.amax is not None, able)
         kernel = hopper.kernel_for(variant, device, functools.partial(disagreement, chain))
-        if kernel is not None or is_rehearsal():
+        if is_rehearsal():  # both ways compile now, since the next token count may take the other
+            _in_one_launch(chain, variant, kernel, tensors)
+        elif kernel is not None and derived(direct.suits_own_kernel, _problem(variant, tensors), able.multiprocessors):
             return _in_one_launch(chain, variant, kernel, tensors)
     return _in_two_steps(chain, tensors)

@@ -12,9 +12,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import te_norms as te
 from te_norms.activations.dispatch import activation_backward
 from te_norms.activations.types import ACTIVATIONS, NO_REBUILD
+from te_norms.gemm import direct, through_activation
 from te_norms.gemm import hopper as host
-from te_norms.gemm import through_activation
 from te_norms.gemm.matmul import fp8_matmul
+from te_norms.gemm.problem import Problem
 from te_norms.gemm.routes import Product
 from te_norms.gemm.through_activation import Chain, gradient_through_activation
 from te_norms.modules.block import layer
@@ -24,6 +25,7 @@ from te_norms.quantization.outputs import Matrix, Request
 from te_norms.quantization.slots import Slot
 from te_norms.quantization.spec import BLOCK_1D, BLOCK_2D, Spec
 from te_norms.runtime import building
+from te_norms.runtime.device import target_capabilities
 from te_norms.runtime.layouts import leaves
 from te_norms.runtime.replay import forget_recordings, without_replays
 from te_norms.runtime.steps import launched_together
@@ -220,6 +222,32 @@ def test_large_blocks_with_an_ending_change_no_bit(hopper, recipe, width, option
             assert launches_of(lambda x=x: trained(module, x, steps=1))[1] == endings
         binaries = binaries or len(building._functions)
         assert len(building._functions) == binaries
+
+
+@pytest.mark.parametrize(("tokens", "endings"), [(256, 0), (512, 0), (1024, 1), (8192, 1)])
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_deep_product_has_an_ending_only_if_its_tiles_fill_the_gpu(tokens, endings, fast):
+    variant = through_activation._variant(chain_for("swiglu", fast=fast), True, target_capabilities("sm_90"))
+    assert direct.suits_own_kernel(Problem(tokens, 3840, 8192, variant), 132) == endings
+
+
+@pytest.mark.parametrize("recipe", ["delayed", pytest.param("blockwise", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("counts", [(5, 40), (40, 5)], ids=str)
+def test_a_token_count_that_gains_or_loses_the_ending_compiles_nothing(hopper, recipe, counts):
+    module, binaries = mlp(recipe, 16, 128, bias=False, device=hopper), []
+    forget_recordings()
+    with (
+        mock.patch.dict(building._functions, clear=True),
+        mock.patch.object(direct, "suits_own_kernel", lambda problem, _: problem.tokens > 16),
+    ):
+        for tokens in counts:
+            x = torch.randn(tokens, 16).to(hopper, BF16)
+            trained(module, x)
+            assert launches_of(lambda x=x: trained(module, x, steps=1))[1] == (tokens > 16)
+            binaries.append(len(building._functions))
+    direct.gemm_for.cache_clear()
+    forget_recordings()
+    assert binaries[0] == binaries[1]
 
 
 @pytest.mark.parametrize("recipe", ["delayed", pytest.param("blockwise", marks=pytest.mark.gpu)])
