@@ -65,3 +65,14 @@ def test_kernels_are_built_after_the_main_thread_has_ended():
         "threading.Thread(target=work).start()"
     )
     assert result.stdout.split() == ["7"], result.stderr
+
+
+def test_compiling_threads_find_gluon_imported():
+    """Two that imported it at once could deadlock, and the Hopper GEMM was then given up."""
+    result = run_python(
+        "import sys, te_norms.runtime.compiler\n"
+        "before = set(sys.modules)\n"
+        "import triton.compiler.code_generator, te_norms.gemm.hopper_kernel\n"
+        "print([name for name in set(sys.modules) - before if name.startswith('triton.experimental')])"
+    )
+    assert result.stdout.split() == ["[]"], result.stderr
