@@ -44,7 +44,7 @@ def sum_partials_kernel(jobs: tl.tuple, counts: tl.tuple, ROWS: tl.constexpr, CO
         index -= sum_strip(index, jobs[i], counts[i], ROWS, COLS)
 
 
-_SUM = Launch(sum_partials_kernel, (_TILE_ROWS, _TILE_COLS), 16)
+_SUM = Launch(sum_partials_kernel, (_TILE_ROWS, _TILE_COLS), 4)
 
 
 def _launch(jobs: list[Sum]) -> None:
