@@ -23,8 +23,8 @@ from te_norms.runtime.internals import function_modes_disabled
 from te_norms.runtime.slow_paths import summary
 
 # Triton's first compilation imports Gluon, as does the GEMM's. Its imports are circular, so two threads could deadlock.
-with contextlib.suppress(ImportError):  # the GEMM gives the warning
-    import triton.experimental.gluon
+with contextlib.suppress(Exception):  # the GEMM gives the warning
+    from te_norms.runtime import gluon  # noqa: F401
 
 TESTED_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 IS_TESTED_RELEASE = ".".join(triton.__version__.split(".")[:2]) in TESTED_RELEASES
